@@ -1,0 +1,183 @@
+"""The engine's public face."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+
+from kv_lm_eval import DEFAULT_MODEL
+from kv_lm_eval.engine.batching import plan_batches, share_contexts
+from kv_lm_eval.engine.decoding import generate_batch
+from kv_lm_eval.engine.examination import Probe, examine, refusing_by_name
+from kv_lm_eval.engine.kernels import choose_backend
+from kv_lm_eval.engine.limits import plan_limits
+from kv_lm_eval.engine.loading import load_pretrained
+from kv_lm_eval.engine.options import Options
+from kv_lm_eval.engine.prefill import Fork, Prefilled, prefill
+from kv_lm_eval.engine.requests import Encoded, Request, encode
+from kv_lm_eval.engine.results import Generation, Score
+from kv_lm_eval.engine.routing import IMPLEMENTATION, RoutedModel, using_attention
+from kv_lm_eval.engine.runtime import Runtime
+from kv_lm_eval.engine.scoring import score_batch
+from kv_lm_eval.engine.stopping import Stopping
+from kv_lm_eval.errors import UsageError
+from kv_lm_eval.methods import DENSE, Setting
+
+T = TypeVar("T")
+Requests = Sequence[Request | str]
+Settings = Sequence[Setting | str]
+
+
+class Engine:
+    """Runs many requests under many settings. Every method returns results as [request][setting].
+
+    `model` is a hub id, a folder, or a loaded model, which is left as it was found; `device` and `dtype` apply only
+    when the engine loads it. `max_length` replaces the position limit in the model's config. Batches are sized from
+    free memory, unless `max_rows` or `max_cache_bytes` caps them.
+    """
+
+    def __init__(
+        self,
+        model: Any = DEFAULT_MODEL,
+        tokenizer: Any = None,
+        *,
+        device: str | None = None,
+        dtype: str | torch.dtype | None = None,
+        autocast: torch.dtype | None = None,
+        max_length: int | None = None,
+        max_rows: int | None = None,
+        max_cache_bytes: int | None = None,
+        backend: str = "auto",
+    ) -> None:
+        for name, limit in {"max_length": max_length, "max_rows": max_rows, "max_cache_bytes": max_cache_bytes}.items():
+            if limit is not None and limit < 1:
+                raise UsageError(f"Invalid {name}={limit}: it should be at least 1.")
+        if isinstance(model, str | os.PathLike):
+            model, own_tokenizer = load_pretrained(os.fspath(model), device, dtype)
+            tokenizer = own_tokenizer if tokenizer is None else tokenizer
+        elif device is not None or dtype is not None:
+            raise UsageError(
+                "device and dtype apply only to a model that the engine loads. Move a loaded one yourself."
+            )
+        self.model, self.tokenizer = model, tokenizer
+        self._autocast, self._max_rows, self._max_cache_bytes = autocast, max_rows, max_cache_bytes
+        with refusing_by_name(model), self._inference():
+            probe = Probe.run(model)
+            self.anatomy = examine(model, probe, max_length)
+        self._backend = choose_backend(backend, self.anatomy.devices)
+        with refusing_by_name(model):
+            trial = self._run(self._encode(probe.requests), [DENSE], score_batch, None, None)
+            probe.compare([scores[0].token_logprobs for scores in trial], self.anatomy.layers[0].dtype)
+
+    def score(
+        self, requests: Requests, settings: Settings, *, on_result: Callable[[int, int, Score], None] | None = None
+    ) -> list[list[Score]]:
+        """The log-probabilities of each request's tail. `on_result(request, setting, score)` hears of each at once."""
+        encoded = self._encode(requests)
+        for index, request in enumerate(encoded):
+            if len(request.fed) < 2:
+                raise UsageError(f"Request {index} has no tail to score.")
+            self._check_length(index, len(request) - 1)
+        return self._run(encoded, settings, score_batch, None, on_result)
+
+    def generate(
+        self,
+        requests: Requests,
+        settings: Settings,
+        *,
+        on_result: Callable[[int, int, Generation], None] | None = None,
+        **options: Any,
+    ) -> list[list[Generation]]:
+        """Continues each request after its tail. Decoding is greedy unless `do_sample` is given; see `Options`."""
+        resolved = self.resolve_options(**options)
+        stopping = Stopping(resolved, self.tokenizer)
+        encoded, switch = self._encode(requests), self.anatomy.rope_switch
+        for index, request in enumerate(encoded):
+            if request.scored_context:
+                raise UsageError(f"Request {index} has scored_context, which applies only to scoring.")
+            positions = len(request) + resolved.max_new_tokens - 1
+            self._check_length(index, positions)
+            if switch is not None and len(request) <= switch < positions:
+                raise UsageError(
+                    f"Request {index} has {len(request)} tokens and may grow past {switch}, where this model's RoPE "
+                    f"frequencies change and its cache goes stale. Generate fewer tokens, or set max_length={switch}."
+                )
+
+        def generate(runtime: Runtime, prefilled: Prefilled) -> Iterator[tuple[int, Fork, Generation]]:
+            return generate_batch(runtime, prefilled, resolved, stopping)
+
+        return self._run(encoded, settings, generate, resolved.max_new_tokens, on_result)
+
+    def kept_positions(self, requests: Requests, settings: Settings) -> list[list[list[list[list[int]]]]]:
+        """Which positions of each context stay in the cache, as [request][setting][layer][KV head]."""
+
+        def look(_: Runtime, prefilled: Prefilled) -> Iterator[tuple[int, Fork, list[list[list[int]]]]]:
+            for number, fork in enumerate(prefilled.forks):
+                kept = prefilled.cache.kept_positions(number)
+                yield from ((index, fork, kept) for index in fork.context.requests)
+
+        encoded = self._encode(requests)
+        for index, request in enumerate(encoded):
+            self._check_length(index, len(request.prefilled))
+        return self._run(encoded, settings, look, 0, None)
+
+    def resolve_options(self, **options: Any) -> Options:
+        """The options that `generate` would run with, the model's own included."""
+        config = getattr(self.model, "generation_config", None)
+        if getattr(config, "eos_token_id", None) is None and self.tokenizer is not None:
+            options.setdefault("eos_token_id", self.tokenizer.eos_token_id)
+        return Options.resolve(config, options)
+
+    def _encode(self, requests: Requests) -> list[Encoded]:
+        return encode(requests, self.tokenizer, self.anatomy.vocabulary)
+
+    def _check_length(self, index: int, positions: int) -> None:
+        limit = self.anatomy.max_length
+        if limit is not None and positions > limit:
+            raise UsageError(f"Request {index} needs {positions} positions, and the model has {limit}. Shorten it.")
+
+    @contextmanager
+    def _inference(self) -> Iterator[None]:
+        device = RoutedModel(self.model, 0).device.type
+        # Not inference_mode: buffers that a model creates in it (RoPE does) would stay read-only for its owner.
+        with torch.no_grad(), torch.autocast(device, self._autocast, self._autocast is not None, cache_enabled=False):
+            yield
+
+    def _run(
+        self,
+        requests: list[Encoded],
+        settings: Settings,
+        finish: Callable[[Runtime, Prefilled], Iterator[tuple[int, Fork, T]]],
+        new_tokens: int | None,
+        on_result: Callable[[int, int, T], None] | None,
+    ) -> list[list[T]]:
+        if isinstance(settings, str | Setting):
+            raise UsageError("Give a list of settings, even for one.")
+        parsed = [Setting.parse(setting) if isinstance(setting, str) else setting for setting in settings]
+        anatomy, model = self.anatomy, self.model
+        limits = plan_limits(
+            anatomy,
+            weight_bytes=sum(weight.nbytes for weight in model.parameters()),
+            width=model.config.get_text_config().hidden_size,
+            longest=max(map(len, requests), default=0),
+            max_rows=self._max_rows,
+            max_cache_bytes=self._max_cache_bytes,
+        )
+        homes = {weight.device for weight in model.parameters()}
+        graphs = self._backend.capturable and len(homes) == 1 and homes.pop().type == "cuda"
+        contexts = share_contexts(requests, anatomy.rope_switch, unfed=int(new_tokens is None))
+        results: list[list[Any]] = [[None] * len(parsed) for _ in requests]
+        with self._inference(), using_attention(model, IMPLEMENTATION):
+            for batch in plan_batches(contexts, parsed, anatomy, limits, new_tokens):
+                anchor = anatomy.rope_switch if batch[0].context.long_rope else None
+                runtime = Runtime(
+                    RoutedModel(model, len(anatomy.layers), anchor), anatomy, self._backend, limits, graphs
+                )
+                for index, fork, result in finish(runtime, prefill(runtime, batch)):
+                    for column in fork.variant.columns:
+                        results[index][column] = result
+                        if on_result:
+                            on_result(index, column, result)
+        return results

@@ -1,0 +1,111 @@
+"""Turns requests and settings into batches that fit in memory."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import groupby
+from typing import TypeVar
+
+from kv_lm_eval.engine.anatomy import Allotment, Anatomy
+from kv_lm_eval.engine.limits import Limits
+from kv_lm_eval.engine.requests import Encoded, Tokens
+from kv_lm_eval.methods import Setting
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    """Tokens to prefill once, with every request that follows them."""
+
+    tokens: Tokens
+    requests: dict[int, Encoded]  # by place in the caller's list
+    long_rope: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """One way to cut contexts of one length. Settings that cut nothing there are a single variant."""
+
+    setting: Setting
+    allotment: Allotment
+    columns: list[int]  # its settings' places in the caller's list
+
+
+@dataclass(frozen=True)
+class Job:
+    context: Context
+    variants: tuple[Variant, ...]
+
+
+def chunked(items: Iterable[T], *limits: tuple[Callable[[T], int], int]) -> Iterator[list[T]]:
+    """Consecutive items, as many as keep every (cost, limit) pair. An item beyond a limit goes alone."""
+    chunk: list[T] = []
+    spent = [0] * len(limits)
+    for item in items:
+        costs = [cost(item) for cost, _ in limits]
+        spent = [before + cost for before, cost in zip(spent, costs, strict=True)]
+        if chunk and any(total > limit for total, (_, limit) in zip(spent, limits, strict=True)):
+            yield chunk
+            chunk, spent = [], costs
+        chunk.append(item)
+    if chunk:
+        yield chunk
+
+
+def count_one(_: object) -> int:
+    return 1
+
+
+def share_contexts(requests: Sequence[Encoded], rope_switch: int | None, unfed: int) -> list[Context]:
+    """Longest first, so that a lack of memory shows at once. `unfed` last tokens of a request are only predicted."""
+    contexts: dict[tuple[Tokens, bool], Context] = {}
+    for index, request in enumerate(requests):
+        key = request.prefilled, rope_switch is not None and len(request) - unfed > rope_switch
+        contexts.setdefault(key, Context(key[0], {}, key[1])).requests[index] = request
+    return sorted(
+        contexts.values(),
+        key=lambda context: (context.long_rope, len(context.tokens), sum(map(len, context.requests.values()))),
+        reverse=True,
+    )
+
+
+def _variants(anatomy: Anatomy, settings: Sequence[Setting], length: int) -> list[Variant]:
+    variants: dict[Setting | None, Variant] = {}
+    for column, setting in enumerate(settings):
+        allotment = anatomy.allot(setting, length)
+        variants.setdefault(setting if allotment.cuts else None, Variant(setting, allotment, [])).columns.append(column)
+    return list(variants.values())
+
+
+def plan_batches(
+    contexts: Sequence[Context], settings: Sequence[Setting], anatomy: Anatomy, limits: Limits, new_tokens: int | None
+) -> Iterator[list[Job]]:
+    """`new_tokens` is None when scoring, where a tail needs no room beyond its own pass."""
+    token_bytes = anatomy.bytes_for([1] * len(anatomy.layers))
+    max_rows = limits.score_rows if new_tokens is None else limits.decode_rows
+    variants = cache(lambda length: _variants(anatomy, settings, length))
+    variant_bytes = cache(lambda variant: anatomy.bytes_for(variant.allotment.lengths))
+
+    def row_bytes(context: Context) -> int:
+        longest_tail = max(len(request.fed) for request in context.requests.values())
+        return 0 if new_tokens is None else (longest_tail + new_tokens) * token_bytes
+
+    def rows(job: Job) -> int:
+        return len(job.variants) * (1 if new_tokens is None else len(job.context.requests))
+
+    def job_bytes(job: Job) -> int:
+        return sum(map(variant_bytes, job.variants)) + rows(job) * row_bytes(job.context)
+
+    def jobs(context: Context) -> Iterator[Job]:
+        # Rows beyond memory or max_rows run in waves over the same cache, so only the cache forces another prefill.
+        room = limits.cache_bytes - row_bytes(context)
+        return (Job(context, tuple(group)) for group in chunked(variants(len(context.tokens)), (variant_bytes, room)))
+
+    for _, regime in groupby(contexts, lambda context: context.long_rope):
+        yield from chunked(
+            (job for context in regime for job in jobs(context)),
+            (job_bytes, limits.batch_bytes),
+            (rows, max_rows),
+            (lambda job: len(job.context.tokens), limits.batch_tokens),
+        )

@@ -1,0 +1,94 @@
+"""The ragged cache: per layer one flat store, in which each (fork, KV head) owns a run of entries.
+
+It is sized before prefill, holds only what is kept, and is read-only afterwards. Tokens fed later go to slots of
+their own (see kernels.Layout), so any number of tails can read one fork.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from kv_lm_eval.engine.anatomy import POSITION_DTYPE, Anatomy, LayerShape
+from kv_lm_eval.engine.results import CacheSize
+from kv_lm_eval.methods import Entries
+
+PADDING = -(2**30)  # a position that no query can see
+
+
+class LayerCache:
+    def __init__(self, shape: LayerShape, budgets: Sequence[int]) -> None:
+        self.shape = shape
+        self.offsets = list(accumulate((budget * shape.kv_heads for budget in budgets), initial=0))  # per fork
+        self.keys = torch.empty(self.offsets[-1], shape.head_dim, dtype=shape.dtype, device=shape.device)
+        self.values = torch.empty_like(self.keys)
+        self.positions = torch.empty(self.offsets[-1], dtype=POSITION_DTYPE, device=shape.device)
+        self.lengths = torch.tensor(budgets)[:, None].repeat(1, shape.kv_heads)  # (forks, KV heads), on the host
+        self.uneven = False
+
+    def _region(self, forks: range) -> slice:
+        return slice(self.offsets[forks.start], self.offsets[forks.stop])
+
+    def write(self, forks: range, entries: Entries, first_position: int) -> None:
+        """Fills neighbouring forks of one budget. Entries that miss the budget do not fit, and raise."""
+        region = self._region(forks)
+        self.keys[region].view(entries.keys.shape).copy_(entries.keys)
+        self.values[region].view(entries.values.shape).copy_(entries.values)
+        self.positions[region].view(entries.indices.shape).copy_(entries.indices + first_position)
+        if entries.lengths is not None:
+            self.lengths[forks.start : forks.stop] = entries.lengths.cpu()
+            self.uneven = True
+
+    @cached_property
+    def run_table(self) -> tuple[Tensor, Tensor]:
+        """Each run's start and length, (forks, KV heads) on the layer's device. Valid once all forks are written."""
+        starts = self.lengths.flatten().cumsum(0).view_as(self.lengths) - self.lengths
+        return starts.to(self.shape.device), self.lengths.to(self.shape.device)
+
+    def rectangle(self, forks: range) -> tuple[Tensor, Tensor, Tensor]:
+        """Keys, values and positions of neighbouring forks of one budget, as (forks, KV heads, length, ...).
+
+        They are views, unless heads are uneven: then they are a copy, padded with entries at PADDING.
+        """
+        region, heads = self._region(forks), self.shape.kv_heads
+        if not self.uneven:
+            shape = len(forks), heads, (region.stop - region.start) // (len(forks) * heads)
+            keys, values = (x[region].view(*shape, self.shape.head_dim) for x in (self.keys, self.values))
+            return keys, values, self.positions[region].view(shape)
+        starts, lengths = (table[forks.start : forks.stop, :, None] for table in self.run_table)
+        steps = torch.arange(int(lengths.max()), device=lengths.device)
+        index = (starts + steps).clamp(max=region.stop - 1)
+        return self.keys[index], self.values[index], self.positions[index].masked_fill(steps >= lengths, PADDING)
+
+
+class Cache:
+    def __init__(self, anatomy: Anatomy, shapes: Sequence[tuple[int, ...]]) -> None:
+        """`shapes` gives each fork's entries per KV head in every layer."""
+        self.anatomy, self.shapes = anatomy, shapes
+        self.layers = [
+            LayerCache(layer, budgets) for layer, budgets in zip(anatomy.layers, zip(*shapes, strict=True), strict=True)
+        ]
+
+    def size(self, fork: int, length: int, shrunk: bool) -> CacheSize:
+        """Measures a fork of a context of `length` tokens."""
+        anatomy, counted = self.anatomy, self.anatomy.compressed
+        held = [(layer.offsets[fork + 1] - layer.offsets[fork]) // layer.shape.kv_heads for layer in self.layers]
+        visible = [layer.visible(length) for layer in anatomy.layers]
+        return CacheSize(
+            seen=sum(visible[index] for index in counted) / len(counted),
+            kept=sum(held[index] for index in counted) / len(counted),
+            bytes=anatomy.bytes_for(held),
+            dense_bytes=anatomy.bytes_for(visible),
+            position_bytes=sum(count * layer.position_bytes for count, layer in zip(held, anatomy.layers, strict=True)),
+            shrunk=shrunk,
+        )
+
+    def kept_positions(self, fork: int) -> list[list[list[int]]]:
+        """[layer][KV head] -> the positions of its entries."""
+        kept = []
+        for layer in self.layers:
+            positions = layer.positions[layer.offsets[fork] : layer.offsets[fork + 1]].cpu()
+            kept.append([run.tolist() for run in positions.split(layer.lengths[fork].tolist())])
+        return kept

@@ -1,0 +1,137 @@
+"""Learns a model's anatomy at load, and refuses what the engine cannot run exactly."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
+
+from kv_lm_eval.engine.anatomy import Anatomy, LayerShape
+from kv_lm_eval.engine.kernels import AttentionRule
+from kv_lm_eval.engine.requests import Request
+from kv_lm_eval.engine.routing import IMPLEMENTATION, RoutedModel, ignore_context, using_attention
+from kv_lm_eval.errors import NonFiniteLogitsError, UnsupportedModelError, UsageError
+
+_PROBE_LENGTH = 16
+_PROBE_CONTEXTS = (11, 6)
+
+
+@contextmanager
+def refusing_by_name(model: Any) -> Iterator[None]:
+    """Names the model in a refusal. A model that fails on the engine's inputs is refused too."""
+    try:
+        yield
+    except (torch.OutOfMemoryError, NonFiniteLogitsError):
+        raise
+    except Exception as error:
+        reason = str(error) if isinstance(error, UsageError) else f"it failed a trial run ({error!r})"
+        raise UnsupportedModelError(
+            f"Cannot compress {type(model).__name__} (model type {model.config.model_type}): {reason}."
+        ) from error
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Two short texts, with the stock model's answer."""
+
+    tokens: Tensor  # (2, length)
+    logits: Tensor
+    cache: Any
+
+    @classmethod
+    def run(cls, model: Any) -> "Probe":
+        config = model.config.get_text_config()
+        _check_config(model.config, config)
+        # The middle of the vocabulary holds no special tokens.
+        vocabulary = model.get_input_embeddings().weight.shape[0]
+        generator = torch.Generator().manual_seed(0)
+        tokens = torch.randint(vocabulary // 4, vocabulary // 2, (2, _PROBE_LENGTH), generator=generator)
+        # Stock SDPA ignores or rejects a softcap.
+        stock = "eager" if getattr(config, "attn_logit_softcapping", None) else model.config._attn_implementation
+        with using_attention(model, stock):
+            output = model(input_ids=tokens.to(RoutedModel(model, 0).device), use_cache=True)
+        cache = next((value for value in output.values() if isinstance(value, Cache)), None)
+        return cls(tokens, output.logits.float().cpu(), cache)
+
+    @property
+    def requests(self) -> list[Request]:
+        texts = zip(self.tokens.tolist(), _PROBE_CONTEXTS, strict=True)
+        return [Request(text[:split], text[split:], scored_context=split - 1) for text, split in texts]
+
+    def compare(self, logprobs: list[list[float]], dtype: torch.dtype) -> None:
+        expected = self.logits[:, :-1].log_softmax(-1).gather(2, self.tokens[:, 1:, None])[..., 0]
+        error = float((torch.tensor(logprobs) - expected).abs().mean())
+        # Rounding errors grow with the logits' size.
+        allowed = float(self.logits.abs().max()) * (2e-4 if dtype.itemsize >= 4 else 1 / 32)
+        if not error <= allowed:
+            raise UnsupportedModelError(f"its log-probabilities differ from the stock model's by {error:.2g}")
+
+
+def _check_config(whole: Any, text: Any) -> None:
+    if whole.is_encoder_decoder:
+        raise UnsupportedModelError("it is an encoder-decoder model")
+    others = set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if others:
+        raise UnsupportedModelError(f"it has layers of type {', '.join(sorted(others))}")
+    if getattr(text, "kv_lora_rank", None):
+        raise UnsupportedModelError("it caches a latent, not the keys and values that attention sees")
+
+
+def _rope_variants(config: Any) -> list[dict[str, Any]]:
+    parameters = getattr(config, "rope_parameters", None) or {}
+    return [value for value in parameters.values() if isinstance(value, dict)] or [parameters]
+
+
+def position_limit(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def examine(model: Any, probe: Probe, max_length: int | None) -> Anatomy:
+    config = model.config.get_text_config()
+    limit = max_length or position_limit(config)
+    switches = set()
+    for rope in _rope_variants(config):
+        if rope.get("rope_type") == "longrope":
+            switches.add(rope["original_max_position_embeddings"])
+        elif "dynamic" in rope.get("rope_type", ""):  # beyond this, frequencies depend on earlier and other requests
+            limit = min(limit or config.max_position_embeddings, config.max_position_embeddings)
+    if len(switches) > 1:
+        raise UnsupportedModelError("its layers switch RoPE frequencies at different lengths")
+
+    called, layers = [], []
+
+    def record(layer: int, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:
+        if k.shape != v.shape:
+            raise UnsupportedModelError("its keys and values differ in size")
+        called.append(layer)
+        layers.append(LayerShape(k.shape[0], k.shape[-1], rule.window, k.dtype, k.device))
+        return ignore_context(layer, q, k, v, rule)
+
+    routed = RoutedModel(model, config.num_hidden_layers)
+    with using_attention(model, IMPLEMENTATION):
+        if config._attn_implementation == IMPLEMENTATION:
+            routed.logits(probe.tokens[0].to(routed.device), routed.tensor(range(_PROBE_LENGTH)), record)
+    if not called:
+        raise UnsupportedModelError("its attention does not go through transformers' AttentionInterface")
+    if called != list(range(config.num_hidden_layers)):
+        raise UnsupportedModelError("it does not call attention exactly once in every layer")
+    _check_stock_cache(probe.cache, layers, limit)
+    return Anatomy(tuple(layers), probe.logits.shape[-1], limit, next(iter(switches), None))
+
+
+def _check_stock_cache(cache: Any, layers: list[LayerShape], limit: int | None) -> None:
+    """Finds other state, and windows applied only by a mask, which a short trial cannot show."""
+    stock = getattr(cache, "layers", [])
+    if len(stock) != len(layers) or any(
+        type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in stock
+    ):
+        raise UnsupportedModelError("its cache holds something other than each layer's keys and values")
+    for index, (held, seen) in enumerate(zip(stock, layers, strict=True)):
+        if held.keys is None or (held.keys.shape[1], held.keys.shape[3]) != (seen.kv_heads, seen.head_dim):
+            raise UnsupportedModelError(f"layer {index} does not cache the keys that its attention sees")
+        window = getattr(held, "sliding_window", None)
+        if window != seen.window and not (seen.window is None and limit and window and window >= limit):
+            raise UnsupportedModelError(f"layer {index} does not tell its attention about its window of {window}")

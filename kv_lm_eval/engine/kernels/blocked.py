@@ -1,0 +1,76 @@
+"""Attention in PyTorch, a block of queries at a time, so that no n x n matrix exists."""
+
+import torch
+from torch import Tensor
+
+from kv_lm_eval.engine.kernels.interface import AttentionRule
+
+QUERY_BLOCK = 256
+_COLUMN_SUM_ROWS = 64
+
+
+def _logits(q: Tensor, k: Tensor, rule: AttentionRule) -> Tensor:
+    """(batch, KV heads, group, queries, keys) in float32. Keys are never repeated for a group."""
+    batch, _, queries, d = q.shape
+    logits = (q.float() * rule.scale).reshape(batch, k.shape[1], -1, d) @ k.float().mT
+    if rule.softcap:
+        logits.div_(rule.softcap).tanh_().mul_(rule.softcap)
+    return logits.unflatten(2, (-1, queries))
+
+
+def partial_attention(
+    q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule, hidden: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Attention over some of a query's keys: (batch, heads, queries, d), and the log-sum-exp that weighs it.
+
+    `hidden` is (batch or 1, 1, queries, keys). Its penalty is finite, so a query that sees nothing here gets a
+    vanishing weight and no NaN.
+    """
+    if q.device.type == "cpu" and not rule.softcap:
+        mask = None if hidden is None else q.new_zeros(hidden.shape).masked_fill_(hidden, torch.finfo(q.dtype).min / 2)
+        # The kernel behind SDPA, called directly because SDPA drops the log-sum-exp.
+        return torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask, scale=rule.scale)
+    logits = _logits(q, k, rule)
+    if hidden is not None:
+        logits.masked_fill_(hidden[:, :, None], -1e30)
+    out = logits.softmax(-1).flatten(2, 3).to(v.dtype) @ v
+    return out.view(q.shape), logits.logsumexp(-1).flatten(1, 2)
+
+
+def self_attention(
+    q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule, tree: tuple[Tensor, Tensor] | None = None
+) -> tuple[Tensor, Tensor]:
+    """Each token over itself and earlier ones. `tree` gives their positions and ends (see Layout), (batch, n) each."""
+    index = torch.arange(q.shape[2], device=q.device)
+    parts = []
+    for first in range(0, q.shape[2], QUERY_BLOCK):
+        rows = slice(first, first + QUERY_BLOCK)
+        columns = slice(max(0, first - rule.window + 1) if rule.window and not tree else 0, rows.stop)
+        hidden = (index[rows, None] < index[columns])[None]
+        if tree:
+            hidden = hidden | (index[rows, None] >= tree[1][:, None, columns])
+        if rule.window:
+            positions = tree[0] if tree else index[None]
+            hidden = hidden | (positions[:, rows, None] - positions[:, None, columns] >= rule.window)
+        parts.append(partial_attention(q[:, :, rows], k[:, :, columns], v[:, :, columns], rule, hidden[:, None]))
+    if len(parts) == 1:
+        return parts[0]
+    outputs, log_totals = zip(*parts, strict=True)
+    return torch.cat(outputs, 2), torch.cat(log_totals, 2)
+
+
+def column_sums(q: Tensor, k: Tensor, rule: AttentionRule) -> Tensor:
+    length = k.shape[2]
+    skipped = length - q.shape[2]
+    k = k.float().contiguous()
+    index = torch.arange(length, device=k.device)
+    sums = k.new_zeros(k.shape[:3])
+    for first in range(skipped, length, _COLUMN_SUM_ROWS):
+        end = min(first + _COLUMN_SUM_ROWS, length)
+        start = max(0, first - rule.window + 1) if rule.window else 0
+        logits = _logits(q[:, :, first - skipped : end - skipped], k[:, :, start:end], rule)
+        logits[..., first - start :].masked_fill_(index[first:end, None] < index[first:end], -torch.inf)
+        if rule.window:
+            logits.masked_fill_(index[first:end, None] - index[start:end] >= rule.window, -torch.inf)
+        sums[..., start:end] += logits.softmax(-1).flatten(2, 3).sum(2)
+    return sums / (q.shape[1] // k.shape[1])

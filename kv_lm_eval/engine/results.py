@@ -1,0 +1,40 @@
+"""What the engine returns."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class CacheSize:
+    """The context's cache after compression. Tokens fed or generated later are not in it."""
+
+    seen: float  # entries per KV head before compression, averaged over the compressed layers
+    kept: float  # the same after compression
+    bytes: int  # keys and values of all layers
+    dense_bytes: int
+    position_bytes: int  # bookkeeping beside `bytes`: each entry's position
+    shrunk: bool  # the budget was too small for the sinks and the window asked for
+
+    @property
+    def kept_fraction(self) -> float:
+        return self.kept / self.seen if self.seen else 1.0
+
+
+@dataclass(frozen=True)
+class Score:
+    token_logprobs: list[float]
+    is_greedy: bool  # every scored token was the model's first choice
+    cache: CacheSize
+
+    @property
+    def logprob(self) -> float:
+        return math.fsum(self.token_logprobs)
+
+
+@dataclass(frozen=True)
+class Generation:
+    text: str  # without special tokens, and cut before a stop string
+    tokens: list[int]  # up to and including the token that stopped it
+    finish_reason: Literal["eos", "stop", "length"]
+    cache: CacheSize

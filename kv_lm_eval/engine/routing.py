@@ -1,0 +1,131 @@
+"""The one attention function, and the calls that send a model through it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AttentionInterface
+
+from kv_lm_eval.engine.kernels import AttentionRule
+from kv_lm_eval.errors import UnsupportedModelError
+
+IMPLEMENTATION = "kv_lm_eval"
+
+# (layer, q, k, v, rule) -> (tokens, heads, d). q is (heads, tokens, d); k and v have KV heads.
+Attend = Callable[[int, Tensor, Tensor, Tensor, AttentionRule], Tensor]
+
+
+class _Finished(Exception):
+    """Ends a forward pass whose remaining work nobody reads."""
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    kv_attend: Attend | None = None,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    sliding_window: int | None = None,
+    position_ids: Tensor | None = None,
+    **extras: Any,
+) -> tuple[Tensor, None]:
+    if kv_attend is None:
+        raise UnsupportedModelError("it does not pass keyword arguments on to its attention")
+    for name, extra in {"attention_mask": attention_mask, **extras}.items():
+        if isinstance(extra, Tensor):
+            raise UnsupportedModelError(f"its attention takes {name}, which the engine does not apply")
+    rule = AttentionRule(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, sliding_window or None)
+    with torch.autocast(query.device.type, enabled=False):  # under autocast, RoPE leaves q and k wider than v
+        out = kv_attend(module.layer_idx, query[0].to(value.dtype), key[0].to(value.dtype), value[0], rule)
+    return out[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+
+
+@contextmanager
+def using_attention(model: Any, implementation: str) -> Iterator[None]:
+    """Switches a model's attention and turns dropout off; afterwards the model is as it was."""
+    config = model.config
+    parts = {"": config} | {name: part for name in config.sub_configs if (part := getattr(config, name)) is not None}
+    before = {name: part._attn_implementation for name, part in parts.items()}
+    training = [module for module in model.modules() if module.training]
+    try:
+        model.eval()
+        model.set_attn_implementation(implementation)
+        yield
+    finally:
+        model.set_attn_implementation(before)
+        for module in training:
+            module.training = True
+
+
+class RoutedModel:
+    """Runs packed tokens through a model that is `using_attention(model, IMPLEMENTATION)`."""
+
+    def __init__(self, model: Any, layers: int, anchor: int | None = None) -> None:
+        """`anchor` is a position added to every pass, to make LongRoPE choose its long frequencies."""
+        self.model, self.layers, self.anchor = model, layers, anchor
+        self.device: torch.device = model.device if model.device.type != "meta" else torch.device("cpu")
+
+    def tensor(self, values: Sequence[Any], dtype: torch.dtype = torch.long) -> Tensor:
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+    def logits(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """(tokens, vocabulary). No anchor is added: a long row that is decoding is its own."""
+        output = self.model(
+            input_ids=tokens[None], position_ids=positions[None].long(), use_cache=False, kv_attend=attend
+        )
+        return output.logits[0]
+
+    def _anchored_logits(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        if self.anchor is None:
+            return self.logits(tokens, positions, attend)
+
+        def without_anchor(layer: int, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:
+            return F.pad(attend(layer, q[:, :-1], k[:, :-1], v[:, :-1], rule), (0, 0, 0, 0, 0, 1))
+
+        return self.logits(F.pad(tokens, (0, 1)), F.pad(positions, (0, 1), value=self.anchor), without_anchor)
+
+    def feed(self, tokens: Tensor, positions: Tensor, attend: Attend) -> None:
+        """Runs only until the last layer's attention has seen its keys and values."""
+
+        def until_last_layer(layer: int, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:
+            out = attend(layer, q, k, v, rule)
+            if layer == self.layers - 1:
+                raise _Finished
+            return out
+
+        with suppress(_Finished):
+            self._anchored_logits(tokens, positions, until_last_layer)
+
+    def logit_chunks(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, rows: Tensor, size: int
+    ) -> Iterator[Tensor]:
+        """The logits of `rows` only, `size` at a time.
+
+        Some models scale or cap logits after the head. So each later chunk's hidden states are swapped in before the
+        head of a one-token pass, and the model's own code does the rest.
+        """
+        chunks: list[Tensor] = []
+
+        def swap_input(_: Any, inputs: tuple[Tensor, ...]) -> Tensor:
+            if not chunks:
+                chunks.extend(inputs[0][:, rows.to(inputs[0].device)].split(size, 1))
+            return chunks.pop(0)
+
+        with self.model.get_output_embeddings().register_forward_pre_hook(swap_input):
+            yield self._anchored_logits(tokens, positions, attend)
+            while chunks:
+                yield self.logits(tokens[:1], positions[:1], ignore_context)
+
+
+def ignore_context(layer: int, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:
+    return q.new_zeros(q.shape[1], q.shape[0], v.shape[-1])

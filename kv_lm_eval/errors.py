@@ -1,0 +1,24 @@
+"""Errors that a user can act on."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """Bad input. The message names the cause, and the command line prints it without a traceback."""
+
+
+class UnsupportedModelError(UsageError):
+    """The engine cannot run this model exactly."""
+
+
+class NonFiniteLogitsError(UsageError):
+    def __init__(self, setting: str) -> None:
+        super().__init__(f"The model gave non-finite logits under {setting}. Try dtype bfloat16 or float32.")
+
+
+def unknown_name(kind: str, name: object, choices: Iterable[str]) -> UsageError:
+    choices = list(choices)
+    close = difflib.get_close_matches(str(name), choices, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return UsageError(f"Unknown {kind} {name!r}.{hint} Valid choices: {', '.join(choices)}.")

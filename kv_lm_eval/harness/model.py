@@ -1,0 +1,270 @@
+"""hf-kvcompressed: lm-eval's `hf` model, with its requests run by the engine."""
+
+import json
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
+from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from tqdm import tqdm
+
+from kv_lm_eval import DEFAULT_MODEL
+from kv_lm_eval.engine import Engine, Generation, Request, Score
+from kv_lm_eval.engine.fingerprint import weights_fingerprint
+from kv_lm_eval.engine.loading import default_device, default_dtype
+from kv_lm_eval.engine.requests import tokenize
+from kv_lm_eval.errors import UnsupportedModelError, UsageError
+from kv_lm_eval.harness.arguments import checked_prefix_ratio, split_arguments
+from kv_lm_eval.harness.response_cache import use_own_table
+from kv_lm_eval.harness.usage import Usage
+from kv_lm_eval.methods import DENSE
+
+logger = logging.getLogger(f"lm_eval.{__name__}")  # lm-eval shows the log of its own tree only
+
+
+@dataclass(frozen=True)
+class _Pending:
+    request: Request
+    task: str
+    truncated: bool = False
+
+
+class KVCompressedLM(HFLM):
+    """Takes `method`, `ratio` or `budget`, the method's parameters, `prefix_ratio`, and all of HFLM's options."""
+
+    max_batch_size: int | None
+
+    def __init__(self, pretrained: Any = None, method: object = None, prefix_ratio: float = 0.5, **arguments: Any):
+        self.setting, options = split_arguments(method, arguments)
+        self.prefix_ratio = checked_prefix_ratio(prefix_ratio)
+        if pretrained is None:
+            pretrained = DEFAULT_MODEL
+            logger.warning("No model given with pretrained=, so %s runs.", DEFAULT_MODEL)
+        options.setdefault("device", default_device())
+        options.setdefault("dtype", default_dtype(str(options["device"])))
+        options.setdefault("max_batch_size", None)
+        super().__init__(pretrained, **options)
+        self.usage = Usage()
+        self._known_tokens: dict[str, list[int]] = {}
+        self._tasks: list[str] = []
+        self.engine = self._start_engine()
+        logger.info("Running %s in %s.", self.setting, self.model.dtype)
+
+    def _start_engine(self) -> Engine | None:
+        try:
+            return Engine(
+                self.model,
+                self.tokenizer,
+                autocast=self.mixed_precision_dtype,
+                max_length=self.max_length,
+                max_rows=self.max_batch_size,
+            )
+        except UnsupportedModelError as error:
+            if self.setting != DENSE:
+                raise
+            logger.warning("%s method=dense runs it through lm-eval's own hf code.", error)
+            self.max_batch_size = self.max_batch_size or 64
+            return None
+
+    def _tokenize(self, texts: Sequence[str]) -> dict[str, list[int]]:
+        return tokenize(self.tokenizer, texts, add_special_tokens=self.add_bos_token is not False)
+
+    def tok_encode(self, string: str, *args: Any, **kwargs: Any) -> list[int]:
+        if not args and not kwargs and string in self._known_tokens:
+            return self._known_tokens[string]
+        return super().tok_encode(string, *args, **kwargs)
+
+    def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
+        # HFLM tokenizes a context again for each choice, one string at a time. This does it once, in batches.
+        prefix = self.tokenizer.decode(self.prefix_token_id)
+        texts = [text for each in requests for text in (each.args[0].rstrip(), each.args[0] + each.args[1])]
+        self._known_tokens = self._tokenize([text for text in texts if not text.startswith(prefix)])
+        self._tasks = [_task(request) for request in requests]
+        try:
+            return super().loglikelihood(requests, disable_tqdm)
+        finally:
+            self._known_tokens, self._tasks = {}, []
+
+    def _loglikelihood_tokens(
+        self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False, override_bs: Any = None
+    ) -> list[tuple[float, bool]]:
+        if self.engine is None:
+            return super()._loglikelihood_tokens(requests, disable_tqdm, override_bs)
+        pending = []
+        for (_, context, continuation), task in zip(requests, self._tasks or [""] * len(requests), strict=True):
+            room = self.max_length + 1 - len(continuation)
+            if room < 1:
+                raise UsageError(f"An answer of {len(continuation)} tokens exceeds max_length={self.max_length}.")
+            pending.append(_Pending(Request(context[-room:], continuation), task, truncated=len(context) > room))
+
+        def remember(index: int, score: Score) -> None:
+            if requests[index][0] is not None:
+                self.cache_hook.add_partial("loglikelihood", requests[index][0], (score.logprob, score.is_greedy))
+
+        scores = self._run(self.engine.score, pending, "loglikelihood", disable_tqdm, remember)
+        return [(score.logprob, score.is_greedy) for score in scores]
+
+    def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
+        if self.engine is None:
+            return super().loglikelihood_rolling(requests, disable_tqdm)
+        pending, documents = [], []
+        for document, request in enumerate(requests):
+            tokens = self.tok_encode(request.args[0])
+            for window in get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, context_len=1):
+                pending.append(_Pending(self._split_window(*make_disjoint_window(window)), _task(request)))
+                documents.append(document)
+        logprobs: list[dict[int, float]] = [{} for _ in requests]
+        windows = Counter(documents)
+
+        def total(document: int) -> float:
+            return sum((logprob for _, logprob in sorted(logprobs[document].items())), 0.0)
+
+        def remember(index: int, score: Score) -> None:
+            document = documents[index]
+            logprobs[document][index] = score.logprob
+            if len(logprobs[document]) == windows[document]:
+                self.cache_hook.add_partial("loglikelihood_rolling", requests[document].args, total(document))
+
+        self._run(self.engine.score, pending, "loglikelihood_rolling", disable_tqdm, remember)
+        return [total(document) for document in range(len(requests))]
+
+    def _split_window(self, context: list[int], continuation: list[int]) -> Request:
+        """A full window has a one-token context, so its first part is scored in prefill and then compressed."""
+        tokens = context + continuation
+        split = max(len(context) - 1, int((len(tokens) - 1) * self.prefix_ratio)) + 1
+        return Request(tokens[:split], tokens[split:], scored_context=split - len(context))
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        if self.engine is None:
+            return super().generate_until(requests, disable_tqdm)
+        groups = defaultdict(list)
+        for index, request in enumerate(requests):
+            groups[json.dumps(request.args[1], sort_keys=True, default=str)].append(index)
+        # Every group's options are checked before any group runs.
+        options = [self._generation_options(requests[indices[0]].args[1]) for indices in groups.values()]
+        answers: dict[int, str] = {}
+        for indices, group_options in zip(groups.values(), options, strict=True):
+            texts = self._generate([requests[index] for index in indices], group_options, disable_tqdm)
+            answers.update(zip(indices, texts, strict=True))
+        return [answers[index] for index in range(len(requests))]
+
+    def _generation_options(self, gen_kwargs: dict[str, Any]) -> dict[str, Any]:
+        assert self.engine is not None
+        options = dict(normalize_gen_kwargs(gen_kwargs, self.max_gen_toks))
+        eos = self.tok_decode(self.eot_token_id, skip_special_tokens=False)
+        options["stop_strings"] = handle_stop_sequences([stop for stop in options.pop("until") if stop], eos=eos)
+        options["max_new_tokens"] = options.pop("max_gen_toks")
+        options.setdefault("seed", torch.initial_seed())  # lm-eval's --seed
+        if options["max_new_tokens"] >= self.max_length:
+            raise UsageError(
+                f"max_gen_toks={options['max_new_tokens']} leaves no room for a prompt in max_length={self.max_length}."
+            )
+        total_length = options.pop("max_length", None)
+        self.engine.resolve_options(**options)
+        return options | {"max_length": total_length}
+
+    def _generate(self, requests: list[Instance], options: dict[str, Any], disable_tqdm: bool) -> list[str]:
+        assert self.engine is not None
+        engine, total_length = self.engine, options.pop("max_length")
+        room = self.max_length - options["max_new_tokens"]
+        tokens = self._tokenize([request.args[0] for request in requests])
+        repeats: Counter[tuple[Any, ...]] = Counter()
+        by_allowance: dict[int, dict[int, _Pending]] = defaultdict(dict)
+        for index, request in enumerate(requests):
+            prompt = tokens[request.args[0]] or [self.prefix_token_id]
+            identity = request.task_name, request.doc_id, request.args[0]
+            # HFLM's max_length option counts the prompt, and replaces max_gen_toks.
+            allowance = total_length - len(prompt[-room:]) if total_length else options["max_new_tokens"]
+            pending = _Pending(Request(prompt[-room:], repeat=repeats[identity]), _task(request), len(prompt) > room)
+            by_allowance[allowance][index] = pending
+            repeats[identity] += 1
+
+        answers: dict[int, str] = {}
+        for allowance, group in by_allowance.items():
+            indices = list(group)
+
+            def remember(place: int, generation: Generation, indices: list[int] = indices) -> None:
+                index = indices[place]
+                answers[index] = self._answer(generation.tokens, options["stop_strings"])
+                self.cache_hook.add_partial("generate_until", requests[index].args, answers[index])
+
+            chosen = options | {"max_new_tokens": allowance}
+            self._run(engine.generate, list(group.values()), "generate_until", disable_tqdm, remember, **chosen)
+        return [answers[index] for index in range(len(requests))]
+
+    def _answer(self, tokens: list[int], stops: list[str]) -> str:
+        marker = self.think_end_token
+        if isinstance(marker, int):
+            start = len(tokens) - tokens[::-1].index(marker) if marker in tokens else 0
+            return postprocess_generated_text(self.tok_decode(tokens[start:]).lstrip(), stops, None)
+        return postprocess_generated_text(self.tok_decode(tokens), stops, marker)
+
+    def _run(
+        self,
+        run: Callable[..., list[list[Any]]],
+        pending: list[_Pending],
+        kind: str,
+        disable_tqdm: bool,
+        remember: Callable[[int, Any], None],
+        **options: Any,
+    ) -> list[Any]:
+        if truncated := sum(each.truncated for each in pending):
+            logger.warning("%d prompts exceed max_length=%d and lose their start.", truncated, self.max_length)
+        with tqdm(total=len(pending), desc=f"Running {kind} requests", disable=disable_tqdm or self.rank != 0) as bar:
+
+            def on_result(index: int, _: int, result: Score | Generation) -> None:
+                each = pending[index]
+                self.usage.add(
+                    each.task, result.cache, each.truncated, len(each.request.tail), each.request.scored_context
+                )
+                remember(index, result)
+                bar.update()
+
+            results = run([each.request for each in pending], [self.setting], on_result=on_result, **options)
+        return [result for (result,) in results]
+
+    def set_cache_hook(self, cache_hook: Any) -> None:
+        if cache_hook.dbdict is not None:
+            use_own_table(cache_hook.dbdict, self._identity())
+        super().set_cache_hook(cache_hook)
+
+    def _identity(self) -> dict[str, Any]:
+        """All that decides an answer, beside the request."""
+        options = (
+            *("prefix_ratio", "max_length", "add_bos_token", "prefix_token_id", "tokenizer_name"),
+            *("think_end_token", "mixed_precision_dtype", "revision", "peft", "delta"),
+        )
+        return {
+            "setting": self.setting.describe(),
+            "weights": weights_fingerprint(self.model),
+            "config": self.model.config.to_json_string(),
+            "generation": self.model.generation_config.to_json_string(),
+            "name": self.model.name_or_path,
+            "device": self.device.type,
+            **{name: getattr(self, name) for name in options},
+        }
+
+    def get_model_info(self) -> dict[str, Any]:
+        measured = self.usage.describe()
+        if measured["kept_fraction"] is not None:
+            logger.info("%s kept %.1f%% of the cache.", self.setting, 100 * measured["kept_fraction"])
+        return super().get_model_info() | {
+            "kv_compression": {
+                "pretrained": self.model.name_or_path,
+                "setting": self.setting.describe(),
+                "question": "seen",
+                "prefix_ratio": self.prefix_ratio,
+                "runner": "hf" if self.engine is None else "engine",
+                "measured": measured,
+            }
+        }
+
+
+def _task(request: Instance) -> str:
+    return request.task_name or ""

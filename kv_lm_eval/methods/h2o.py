@@ -1,0 +1,32 @@
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from kv_lm_eval.errors import UsageError
+from kv_lm_eval.methods.base import Layer
+from kv_lm_eval.methods.budget import Budget, exact
+from kv_lm_eval.methods.eviction import Eviction
+from kv_lm_eval.validation import Share
+
+
+@dataclass(frozen=True, kw_only=True)
+class H2O(Eviction):
+    """Keeps what all queries attended to most, and by default half the budget as a window (Zhang et al., 2023)."""
+
+    name = "h2o"
+
+    heavy_hitter_ratio: Share | None = None  # of the context; the rest is the window
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.num_recent is not None and self.heavy_hitter_ratio is not None:
+            raise UsageError("Give num_recent or heavy_hitter_ratio, not both: each sets the recent window.")
+
+    def split(self, length: int, total: int) -> Budget:
+        recent = total // 2 if self.num_recent is None else self.num_recent
+        if self.heavy_hitter_ratio is not None:
+            recent = max(0, total - self.num_sink - int(exact(self.heavy_hitter_ratio) * length))
+        return Budget.fit(total, self.num_sink, recent)
+
+    def score(self, layer: Layer, recent: int) -> Tensor:
+        return layer.attention()

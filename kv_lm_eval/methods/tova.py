@@ -1,0 +1,23 @@
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from kv_lm_eval.methods.base import Layer
+from kv_lm_eval.methods.eviction import Eviction
+from kv_lm_eval.validation import NonNegativeInt
+
+
+@dataclass(frozen=True, kw_only=True)
+class TOVA(Eviction):
+    """Keeps what the newest query attended to, the same entries in all heads of a layer (Oren et al., 2024).
+
+    The context is cut in one step, as in the authors' code; the paper drops one entry per token.
+    """
+
+    name = "tova"
+
+    num_recent: NonNegativeInt = 0
+
+    def score(self, layer: Layer, recent: int) -> Tensor:
+        newest = layer.attention(last=1)
+        return newest.mean(1, keepdim=True).expand_as(newest)

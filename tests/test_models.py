@@ -1,0 +1,144 @@
+"""Each architecture is exact, or refused by name."""
+
+import pytest
+import torch
+from tiny import (
+    ARCHITECTURES,
+    close,
+    masked_generation,
+    masked_logprobs,
+    stock_generation,
+    stock_logprobs,
+    tiny_model,
+    tokens,
+)
+from transformers import AutoModelForCausalLM, Gemma3Config
+
+from kv_lm_eval import Engine, Request
+from kv_lm_eval.errors import UnsupportedModelError, UsageError
+
+
+@pytest.fixture(scope="module", params=ARCHITECTURES)
+def each(request):
+    return Engine(tiny_model(request.param))
+
+
+def test_ratio_one_equals_the_stock_model(each):
+    requests = [Request(tokens(n), tokens(m, 1)) for n, m in [(41, 12), (20, 1), (1, 30), (2, 3)]]
+    scores = each.score(requests, ["snapkv:ratio=1"])
+    answers = each.generate(requests, ["h2o:ratio=1"], max_new_tokens=12)
+    for request, (score,), (answer,) in zip(requests, scores, answers, strict=True):
+        close(score.token_logprobs, stock_logprobs(each.model, request.context, request.tail))
+        assert answer.tokens == stock_generation(each.model, request.context + request.tail, max_new_tokens=12)
+
+
+@pytest.mark.parametrize("setting", ["h2o:ratio=4", "pyramidkv:ratio=2:num_recent=2"])
+def test_eviction_equals_a_masked_dense_run(each, setting):
+    request = Request(tokens(50), tokens(14))
+    [[kept]] = each.kept_positions([request], [setting])
+    [[score]] = each.score([request], [setting])
+    [[answer]] = each.generate([request], [setting], max_new_tokens=14, eos_token_id=[])
+    assert score.cache.kept < score.cache.seen
+    close(score.token_logprobs, masked_logprobs(each.model, kept, request.context, request.tail))
+    assert answer.tokens == masked_generation(each.model, kept, request.context, request.tail, 14)
+
+
+def test_with_mixed_layers_only_full_ones_are_cut_and_counted():
+    engine = Engine(tiny_model("gemma3"))
+    [[kept]] = engine.kept_positions([Request(tokens(41))], ["streaming:ratio=4"])
+    assert [layer[0] for layer in kept] == [[*range(33, 40)], [0, 1, 2, 3, *range(34, 40)], [*range(33, 40)]]
+    size = engine.score([Request(tokens(41), [5])], ["streaming:ratio=4"])[0][0].cache
+    entry = 2 * 2 * 16 * 4
+    assert (size.seen, size.kept, size.bytes, size.dense_bytes) == (40, 10, 24 * entry, 54 * entry)
+
+
+def test_when_every_layer_slides_the_ratio_counts_visible_entries():
+    size = Engine(tiny_model("mistral-sliding")).score([Request(tokens(90), [5])], ["tova:ratio=2"])[0][0].cache
+    assert (size.seen, size.kept) == (23, 11)
+
+
+def test_long_texts_are_exact_across_query_blocks():
+    for name in ["llama", "gemma2", "mistral-sliding"]:
+        model = tiny_model(name)
+        [[score]] = Engine(model).score([Request(tokens(600), tokens(550), scored_context=599)], ["dense"])
+        close(score.token_logprobs, stock_logprobs(model, tokens(600)[:1], tokens(600)[1:] + tokens(550)))
+
+
+def test_the_text_model_of_multimodal_gemma3_runs():
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = Gemma3Config(text_config=tiny_model("gemma3").config.to_dict(), vision_config=vision)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    [[dense, cut]] = Engine(model).score([Request(tokens(40), tokens(5))], ["dense", "tova:ratio=4"])
+    close(dense.token_logprobs, stock_logprobs(model, tokens(40), tokens(5)))
+    assert cut.cache.kept == 9
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("bloom", {}),
+        ("mpt", {}),
+        ("gpt_oss", {"num_local_experts": 4, "intermediate_size": 32, "num_key_value_heads": 2}),
+        ("lfm2", {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention", "conv"]}),
+        ("llama4_text", {"num_local_experts": 2, "intermediate_size": 32, "intermediate_size_mlp": 32}),
+        ("deepseek_v3", {"intermediate_size": 32, "num_key_value_heads": 8, "q_lora_rank": 8, "kv_lora_rank": 8}),
+        ("mamba", {}),
+    ],
+)
+def test_what_cannot_run_exactly_is_refused_by_name(name, sizes):
+    model = tiny_model(name, **sizes)
+    with pytest.raises(UnsupportedModelError, match=f"{type(model).__name__}.*{name}"):
+        Engine(model)
+    assert model.config._attn_implementation == "eager"
+
+
+def test_an_unlisted_model_runs_when_it_passes_the_check():
+    model = tiny_model("cohere", intermediate_size=96, num_key_value_heads=2)
+    close(
+        Engine(model).score([Request(tokens(30), tokens(5))], ["dense"])[0][0].token_logprobs,
+        stock_logprobs(model, tokens(30), tokens(5)),
+    )
+
+
+def test_a_model_that_mixes_tokens_outside_attention_is_refused():
+    model = tiny_model("llama")
+    model.model.layers[1].mlp.register_forward_hook(lambda _, __, out: out + out.roll(1, 1))
+    with pytest.raises(UnsupportedModelError, match="differ from the stock model's"):
+        Engine(model)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_passes_the_check_and_stays_close(dtype):
+    request = Request(tokens(60), tokens(8))
+    [[half]] = Engine(tiny_model("llama").to(dtype)).score([request], ["mean:ratio=2"])
+    [[full]] = Engine(tiny_model("llama")).score([request], ["mean:ratio=2"])
+    close(half.token_logprobs, full.token_logprobs, 0.15)
+    assert half.cache.bytes * 2 == full.cache.bytes
+
+
+@pytest.fixture(scope="module")
+def longrope():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
+    return Engine(tiny_model("phi3", original_max_position_embeddings=32, rope_parameters=rope))
+
+
+def test_longrope_rows_match_the_stock_model_whatever_their_batch_mates(longrope):
+    shapes = [(10, 4), (50, 4), (30, 3), (30, 4), (30, 20), (1, 40)]
+    requests = [Request(tokens(n), tokens(m, 1)) for n, m in shapes]
+    for request, (score,) in zip(requests, longrope.score(requests, ["dense"]), strict=True):
+        close(score.token_logprobs, stock_logprobs(longrope.model, request.context, request.tail))
+    prompts = [Request(tokens(10)), Request(tokens(50)), Request(tokens(20), tokens(20))]
+    for prompt, (answer,) in zip(prompts, longrope.generate(prompts, ["dense"], max_new_tokens=6), strict=True):
+        assert answer.tokens == stock_generation(longrope.model, [*prompt.context, *prompt.tail], max_new_tokens=6)
+
+
+def test_generation_across_the_longrope_switch_is_refused(longrope):
+    with pytest.raises(UsageError, match="may grow past 32"):
+        longrope.generate([Request(tokens(30))], ["dense"], max_new_tokens=6)
+
+
+def test_dynamic_rope_is_refused_where_its_frequencies_would_change():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    engine = Engine(tiny_model("llama", max_position_embeddings=32, rope_parameters=rope), max_length=64)
+    with pytest.raises(UsageError, match="needs 40 positions, and the model has 32"):
+        engine.score([Request(tokens(40), [5])], ["dense"])

@@ -58,7 +58,7 @@ def _number(value: Any) -> float:
         return math.nan
 
 
-_hints = cache(lambda owner: get_type_hints(owner, include_extras=True))
+_hints: Callable[[type], dict[str, Any]] = cache(lambda owner: get_type_hints(owner, include_extras=True))
 
 
 def convert_fields(instance: Any) -> None:

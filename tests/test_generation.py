@@ -9,6 +9,8 @@ from kv_lm_eval import Engine, Request
 from kv_lm_eval.engine import limits
 from kv_lm_eval.errors import UsageError
 
+pytestmark = pytest.mark.any_transformers
+
 PROMPTS = [Request(tokens(length)) for length in (1, 7, 20, 21, 33, 50, 51, 64, 80, 90)]
 
 

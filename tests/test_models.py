@@ -17,6 +17,8 @@ from transformers import AutoModelForCausalLM, Gemma3Config
 from kv_lm_eval import Engine, Request
 from kv_lm_eval.errors import UnsupportedModelError, UsageError
 
+pytestmark = pytest.mark.any_transformers
+
 
 @pytest.fixture(scope="module", params=ARCHITECTURES)
 def each(request):

@@ -51,7 +51,7 @@ def compile_all(capability, dtype, head_dim, rule):
     q, k = torch.zeros(1, 8, 4, head_dim, dtype=dtype), torch.zeros(1, 2, 4, head_dim, dtype=dtype)
     backend.column_sums(q, k, rule)
     backend.general_causal(q, k, k, rule)
-    shape = LayerShape(2, head_dim, rule.window, dtype, q.device)
+    shape = LayerShape(8, 2, head_dim, rule.window, rule.softcap, dtype, q.device)
     cache, slots = Cache(Anatomy((shape,), 8, None, None), [(600,)]), torch.arange(4)
     for capacity in (None, 4):
         backend.reader(cache, Layout([0], [4], [0], slots, slots.int(), slots.int(), capacity)).attend(

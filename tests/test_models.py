@@ -109,6 +109,26 @@ def test_a_model_that_mixes_tokens_outside_attention_is_refused():
         Engine(model)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_that_ignores_its_positions_is_refused(dtype):
+    model = tiny_model("llama").to(dtype)
+    model.model.register_forward_pre_hook(
+        lambda _, args, given: (args, given | {"position_ids": None}), with_kwargs=True
+    )
+    with pytest.raises(UnsupportedModelError, match="differ from the stock model's"):
+        Engine(model)
+
+
+def test_adapters_that_depend_on_the_prompts_layout_are_refused():
+    peft = pytest.importorskip("peft")
+    for config in (
+        peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[5, 6]),
+        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+    ):
+        with pytest.raises(UnsupportedModelError, match="its adapter"):
+            Engine(peft.get_peft_model(tiny_model("llama"), config))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_passes_the_check_and_stays_close(dtype):
     request = Request(tokens(60), tokens(8))

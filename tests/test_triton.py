@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kv_lm_eval import Engine, Request, Setting
 from kv_lm_eval.engine import decoding
 from kv_lm_eval.engine.kernels import AttentionRule, choose_backend
+from kv_lm_eval.errors import UnsupportedModelError
 
 triton_backend = pytest.importorskip("kv_lm_eval.engine.kernels.triton_backend")
 
@@ -54,6 +55,13 @@ def test_the_whole_engine(name, monkeypatch):
         close([score.token_logprobs for score in row], [score.token_logprobs for score in expected])
     options = {"max_new_tokens": 40 if DEVICE == "cuda" else 4, "eos_token_id": list(range(30))}
     assert ours.generate(requests, settings, **options) == reference.generate(requests, settings, **options)
+
+
+def test_a_wrong_kernel_is_caught_at_load(monkeypatch):
+    right = triton_backend.TritonBackend.column_sums
+    monkeypatch.setattr(triton_backend.TritonBackend, "column_sums", lambda *arguments: right(*arguments).flip(-1))
+    with pytest.raises(UnsupportedModelError, match="backend='pytorch'"):
+        Engine(tiny_model("llama").to(DEVICE), backend="triton")
 
 
 class Recorder(TorchDispatchMode):

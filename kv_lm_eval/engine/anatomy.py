@@ -13,9 +13,11 @@ POSITION_DTYPE = torch.int32
 
 @dataclass(frozen=True)
 class LayerShape:
+    heads: int
     kv_heads: int
     head_dim: int
     window: int | None
+    softcap: float | None
     dtype: torch.dtype
     device: torch.device
 

@@ -12,6 +12,7 @@ from kv_lm_eval.engine.batching import plan_batches, share_contexts
 from kv_lm_eval.engine.decoding import generate_batch
 from kv_lm_eval.engine.examination import Probe, examine, refusing_by_name
 from kv_lm_eval.engine.kernels import choose_backend
+from kv_lm_eval.engine.kernels.verification import verify_backend
 from kv_lm_eval.engine.limits import plan_limits
 from kv_lm_eval.engine.loading import load_pretrained
 from kv_lm_eval.engine.options import Options
@@ -22,7 +23,7 @@ from kv_lm_eval.engine.routing import IMPLEMENTATION, RoutedModel, using_attenti
 from kv_lm_eval.engine.runtime import Runtime
 from kv_lm_eval.engine.scoring import score_batch
 from kv_lm_eval.engine.stopping import Stopping
-from kv_lm_eval.errors import UsageError
+from kv_lm_eval.errors import UnsupportedModelError, UsageError
 from kv_lm_eval.methods import DENSE, Setting
 
 T = TypeVar("T")
@@ -68,8 +69,9 @@ class Engine:
             self.anatomy = examine(model, probe, max_length)
         self._backend = choose_backend(backend, self.anatomy.devices)
         with refusing_by_name(model):
+            verify_backend(self._backend, self.anatomy)
             trial = self._run(self._encode(probe.requests), [DENSE], score_batch, None, None)
-            probe.compare([scores[0].token_logprobs for scores in trial], self.anatomy.layers[0].dtype)
+            probe.compare([scores[0].token_logprobs for scores in trial])
 
     def score(
         self, requests: Requests, settings: Settings, *, on_result: Callable[[int, int, Score], None] | None = None
@@ -100,8 +102,8 @@ class Engine:
             positions = len(request) + resolved.max_new_tokens - 1
             self._check_length(index, positions)
             if switch is not None and len(request) <= switch < positions:
-                raise UsageError(
-                    f"Request {index} has {len(request)} tokens and may grow past {switch}, where this model's RoPE "
+                raise UnsupportedModelError(
+                    f"A prompt has {len(request)} tokens and may grow past {switch}, where this model's RoPE "
                     f"frequencies change and its cache goes stale. Generate fewer tokens, or set max_length={switch}."
                 )
 

@@ -1,7 +1,7 @@
 """Learns a model's anatomy at load, and refuses what the engine cannot run exactly."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +15,9 @@ from kv_lm_eval.engine.requests import Request
 from kv_lm_eval.engine.routing import IMPLEMENTATION, RoutedModel, ignore_context, using_attention
 from kv_lm_eval.errors import NonFiniteLogitsError, UnsupportedModelError, UsageError
 
-_PROBE_LENGTH = 16
-_PROBE_CONTEXTS = (11, 6)
+_PROBE_LENGTH = 24
+_PROBE_CONTEXTS = (15, 6)
+_ROUNDING_MARGIN = 4
 
 
 @contextmanager
@@ -39,39 +40,68 @@ class Probe:
 
     tokens: Tensor  # (2, length)
     logits: Tensor
+    noisy_logits: Tensor  # with rounding noise on the output of every module that has weights
     cache: Any
 
     @classmethod
     def run(cls, model: Any) -> "Probe":
         config = model.config.get_text_config()
-        _check_config(model.config, config)
+        _check_config(model, config)
         # The middle of the vocabulary holds no special tokens.
         vocabulary = model.get_input_embeddings().weight.shape[0]
         generator = torch.Generator().manual_seed(0)
-        tokens = torch.randint(vocabulary // 4, vocabulary // 2, (2, _PROBE_LENGTH), generator=generator)
+        tokens = torch.randint(vocabulary // 4, vocabulary // 2, (2, _PROBE_LENGTH // 3), generator=generator)
+        tokens = tokens.repeat(1, 3)  # a model that copies them depends on positions and on all its context
         # Stock SDPA ignores or rejects a softcap.
         stock = "eager" if getattr(config, "attn_logit_softcapping", None) else model.config._attn_implementation
+        ids = tokens.to(RoutedModel(model, 0).device)
         with using_attention(model, stock):
-            output = model(input_ids=tokens.to(RoutedModel(model, 0).device), use_cache=True)
+            output = model(input_ids=ids, use_cache=True)
+            with _rounding_noise(model, generator):
+                noisy = model(input_ids=ids, use_cache=False)
         cache = next((value for value in output.values() if isinstance(value, Cache)), None)
-        return cls(tokens, output.logits.float().cpu(), cache)
+        return cls(tokens, output.logits.float().cpu(), noisy.logits.float().cpu(), cache)
 
     @property
     def requests(self) -> list[Request]:
         texts = zip(self.tokens.tolist(), _PROBE_CONTEXTS, strict=True)
         return [Request(text[:split], text[split:], scored_context=split - 1) for text, split in texts]
 
-    def compare(self, logprobs: list[list[float]], dtype: torch.dtype) -> None:
-        expected = self.logits[:, :-1].log_softmax(-1).gather(2, self.tokens[:, 1:, None])[..., 0]
+    def compare(self, logprobs: list[list[float]]) -> None:
+        """Allows a few times the change that rounding noise makes in this model, in its dtype."""
+        expected, noisy = (
+            logits[:, :-1].log_softmax(-1).gather(2, self.tokens[:, 1:, None])[..., 0]
+            for logits in (self.logits, self.noisy_logits)
+        )
         error = float((torch.tensor(logprobs) - expected).abs().mean())
-        # Rounding errors grow with the logits' size.
-        allowed = float(self.logits.abs().max()) * (2e-4 if dtype.itemsize >= 4 else 1 / 32)
+        allowed = _ROUNDING_MARGIN * float((noisy - expected).abs().mean()) + 1e-5
         if not error <= allowed:
             raise UnsupportedModelError(f"its log-probabilities differ from the stock model's by {error:.2g}")
 
 
-def _check_config(whole: Any, text: Any) -> None:
-    if whole.is_encoder_decoder:
+@contextmanager
+def _rounding_noise(model: Any, generator: torch.Generator) -> Iterator[None]:
+    def disturb(_: Any, __: Any, output: Any) -> Any:
+        if not isinstance(output, Tensor) or not output.is_floating_point():
+            return output
+        reduced = output.is_cuda and torch.get_float32_matmul_precision() != "highest"
+        step = max(torch.finfo(output.dtype).eps / 2, 2**-11 if reduced else 2**-16)
+        return output + output * (step * torch.randn(output.shape, generator=generator)).to(output)
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if next(module.parameters(recurse=False), None) is not None and module is not model.get_output_embeddings():
+                hooks.enter_context(module.register_forward_hook(disturb))
+        yield
+
+
+def _check_config(model: Any, text: Any) -> None:
+    for adapter in getattr(model, "peft_config", {}).values():
+        if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
+            raise UnsupportedModelError("its adapter adds tokens to the prompt, or looks for tokens in it")
+    if getattr(text, "attn_temperature_tuning", False):
+        raise UnsupportedModelError("it scales attention by a token's place in the input, not by its position")
+    if model.config.is_encoder_decoder:
         raise UnsupportedModelError("it is an encoder-decoder model")
     others = set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     if others:
@@ -107,7 +137,7 @@ def examine(model: Any, probe: Probe, max_length: int | None) -> Anatomy:
         if k.shape != v.shape:
             raise UnsupportedModelError("its keys and values differ in size")
         called.append(layer)
-        layers.append(LayerShape(k.shape[0], k.shape[-1], rule.window, k.dtype, k.device))
+        layers.append(LayerShape(len(q), len(k), k.shape[-1], rule.window, rule.softcap, k.dtype, k.device))
         return ignore_context(layer, q, k, v, rule)
 
     routed = RoutedModel(model, config.num_hidden_layers)

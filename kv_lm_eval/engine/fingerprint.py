@@ -1,19 +1,42 @@
-"""Tells one model's weights from another's, whatever their name."""
+"""Tells one model from another, whatever their names."""
 
 import hashlib
+import json
+from pathlib import Path
 from typing import Any
 
 import torch
 
-_SAMPLES = 4096  # per tensor: training, merging or quantising changes most of a tensor's numbers
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def weights_fingerprint(model: Any) -> str:
+def _weights_fingerprint(model: Any) -> str:
+    """A hash of each matrix's row and column sums, taken over the numbers' bits, so that one changed weight shows."""
     digest = hashlib.sha256()
     for name, weight in model.named_parameters():
         digest.update(f"{name}{tuple(weight.shape)}{weight.dtype}".encode())
         if not weight.is_meta:  # offloaded
-            flat = weight.detach().flatten()
-            sample = flat[:: len(flat) // _SAMPLES | 1]
-            digest.update(sample.cpu().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes())
+            bits = torch.atleast_2d(weight.detach()).flatten(0, -2).view(_BITS[weight.element_size()])
+            for axis in (0, 1):
+                digest.update(bits.sum(axis, dtype=bits.dtype).cpu().numpy().tobytes())
     return digest.hexdigest()[:16]
+
+
+def _text_fingerprint(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def model_identity(model: Any, tokenizer: Any) -> dict[str, Any]:
+    """All about a model that decides its results."""
+    name = model.name_or_path
+    config = {key: value for key, value in model.config.to_diff_dict().items() if key != "transformers_version"}
+    return {
+        "name": str(Path(name).resolve()) if name and Path(name).is_dir() else name,
+        "revision": getattr(model.config, "_commit_hash", None),
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "device": model.device.type,
+        "weights": _weights_fingerprint(model),
+        "config": _text_fingerprint(config),
+        "vocabulary": _text_fingerprint(tokenizer.get_vocab()),
+        "chat_template": tokenizer.chat_template and _text_fingerprint(tokenizer.chat_template),
+    }

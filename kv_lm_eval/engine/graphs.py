@@ -45,10 +45,16 @@ class GraphedStep:
         finally:
             torch.cuda.set_sync_debug_mode(mode)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            logits = self.step()
+        try:
+            # The default capture stream belongs to whichever device captured first.
+            with torch.cuda.graph(graph, stream=torch.cuda.Stream(self.device)):
+                logits = self.step()
+        except RuntimeError as error:
+            logger.warning("A decode step could not be captured (%s), so it runs without CUDA graphs.", error)
+            return None
+        logits.fill_(torch.nan)  # only the replay can make them right
         graph.replay()
-        if (logits - expected).abs().mean() > 0.05 * expected.std():
+        if not (logits - expected).abs().mean() <= 0.05 * expected.std():
             logger.warning("A CUDA graph did not reproduce this model's logits, so it decodes without graphs.")
             return None
         return graph, logits

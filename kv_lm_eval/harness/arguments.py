@@ -24,6 +24,10 @@ def split_arguments(method: object, arguments: Mapping[str, Any]) -> tuple[Setti
     own = [name for name in inspect.signature(HFLM.__init__).parameters if name not in ("self", "kwargs")]
     options = {name: value for name, value in arguments.items() if name in (*own, *_LOADER_OPTIONS)}
     given = {name: value for name, value in arguments.items() if name not in options}
+    if options.get("tp_plan") is not None:
+        raise UsageError(
+            "tp_plan is not supported: its processes would each size their own batches. Use parallelize=True."
+        )
     if method is None:
         raise UsageError(
             f"Name a method, as in method=snapkv,ratio=4. Valid choices: {', '.join(registered_methods())}."

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from kv_lm_eval import DEFAULT_MODEL
 from kv_lm_eval.engine import Engine, Generation, Request, Score
-from kv_lm_eval.engine.fingerprint import weights_fingerprint
+from kv_lm_eval.engine.fingerprint import model_identity
 from kv_lm_eval.engine.loading import default_device, default_dtype
 from kv_lm_eval.engine.requests import tokenize
 from kv_lm_eval.errors import UnsupportedModelError, UsageError
@@ -38,6 +38,7 @@ class _Pending:
 class KVCompressedLM(HFLM):
     """Takes `method`, `ratio` or `budget`, the method's parameters, `prefix_ratio`, and all of HFLM's options."""
 
+    engine: Engine | None
     max_batch_size: int | None
 
     def __init__(self, pretrained: Any = None, method: object = None, prefix_ratio: float = 0.5, **arguments: Any):
@@ -66,11 +67,14 @@ class KVCompressedLM(HFLM):
                 max_rows=self.max_batch_size,
             )
         except UnsupportedModelError as error:
-            if self.setting != DENSE:
-                raise
-            logger.warning("%s method=dense runs it through lm-eval's own hf code.", error)
-            self.max_batch_size = self.max_batch_size or 64
+            self._leave_to_hf(error)
             return None
+
+    def _leave_to_hf(self, error: UnsupportedModelError) -> None:
+        if self.setting != DENSE:
+            raise error
+        logger.warning("%s method=dense runs it through lm-eval's own hf code.", error)
+        self.engine, self.max_batch_size = None, self.max_batch_size or 64
 
     def _tokenize(self, texts: Sequence[str]) -> dict[str, list[int]]:
         return tokenize(self.tokenizer, texts, add_special_tokens=self.add_bos_token is not False)
@@ -141,8 +145,14 @@ class KVCompressedLM(HFLM):
         return Request(tokens[:split], tokens[split:], scored_context=split - len(context))
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        if self.engine is None:
-            return super().generate_until(requests, disable_tqdm)
+        if self.engine is not None:
+            try:
+                return self._generate_groups(requests, disable_tqdm)
+            except UnsupportedModelError as error:
+                self._leave_to_hf(error)
+        return super().generate_until(requests, disable_tqdm)
+
+    def _generate_groups(self, requests: list[Instance], disable_tqdm: bool) -> list[str]:
         groups = defaultdict(list)
         for index, request in enumerate(requests):
             groups[json.dumps(request.args[1], sort_keys=True, default=str)].append(index)
@@ -174,13 +184,17 @@ class KVCompressedLM(HFLM):
         engine, total_length = self.engine, options.pop("max_length")
         room = self.max_length - options["max_new_tokens"]
         tokens = self._tokenize([request.args[0] for request in requests])
+        if self.truncation:
+            tokens = {text: self.tok_batch_encode([text], truncation=True)[0][0].tolist() for text in tokens}
         repeats: Counter[tuple[Any, ...]] = Counter()
         by_allowance: dict[int, dict[int, _Pending]] = defaultdict(dict)
         for index, request in enumerate(requests):
             prompt = tokens[request.args[0]] or [self.prefix_token_id]
             identity = request.task_name, request.doc_id, request.args[0]
             # HFLM's max_length option counts the prompt, and replaces max_gen_toks.
-            allowance = total_length - len(prompt[-room:]) if total_length else options["max_new_tokens"]
+            allowance = (
+                min(total_length, self.max_length) - len(prompt[-room:]) if total_length else options["max_new_tokens"]
+            )
             pending = _Pending(Request(prompt[-room:], repeat=repeats[identity]), _task(request), len(prompt) > room)
             by_allowance[allowance][index] = pending
             repeats[identity] += 1
@@ -237,16 +251,13 @@ class KVCompressedLM(HFLM):
     def _identity(self) -> dict[str, Any]:
         """All that decides an answer, beside the request."""
         options = (
-            *("prefix_ratio", "max_length", "add_bos_token", "prefix_token_id", "tokenizer_name"),
-            *("think_end_token", "mixed_precision_dtype", "revision", "peft", "delta"),
+            *("prefix_ratio", "max_length", "add_bos_token", "prefix_token_id"),
+            *("truncation", "think_end_token", "mixed_precision_dtype", "revision", "peft", "delta"),
         )
         return {
             "setting": self.setting.describe(),
-            "weights": weights_fingerprint(self.model),
-            "config": self.model.config.to_json_string(),
+            "model": model_identity(self.model, self.tokenizer),
             "generation": self.model.generation_config.to_json_string(),
-            "name": self.model.name_or_path,
-            "device": self.device.type,
             **{name: getattr(self, name) for name in options},
         }
 

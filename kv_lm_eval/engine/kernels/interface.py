@@ -12,8 +12,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kv_lm_eval.engine.cache import Cache
 
-# cuDNN plans anew for each length, which only a long context repays.
+# cuDNN plans anew for each length. So only long contexts use it, padded at the end to a few lengths.
 _CUDNN_FROM_LENGTH = 4096
+_CUDNN_LENGTH_STEP = 256
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -66,12 +67,14 @@ class Backend(ABC):
         if q.is_cuda and (q.dtype == torch.float32 or torch.cuda.get_device_capability(q.device) < (8, 0)):
             # Only the memory-efficient kernel serves these; with grouped heads SDPA would build the n x n matrix.
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        kernels = _WITHOUT_CUDNN + [SDPBackend.CUDNN_ATTENTION] * (length >= _CUDNN_FROM_LENGTH)
-        with sdpa_kernel(kernels):
+        cudnn = q.is_cuda and length >= _CUDNN_FROM_LENGTH
+        if cudnn and (padding := -length % _CUDNN_LENGTH_STEP):
+            q, k, v = (F.pad(x, (0, 0, 0, padding)) for x in (q, k, v))
+        with sdpa_kernel(_WITHOUT_CUDNN + [SDPBackend.CUDNN_ATTENTION] * cudnn):
             out = F.scaled_dot_product_attention(
                 q, k, v, is_causal=True, scale=rule.scale, enable_gqa=q.shape[1] != k.shape[1]
             )
-        return out.transpose(1, 2)
+        return out[:, :, :length].transpose(1, 2)
 
     @abstractmethod
     def general_causal(self, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:

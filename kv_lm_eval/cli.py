@@ -1,33 +1,88 @@
-"""The kv-eval command."""
+"""The kv-eval command. Packages add commands through the entry-point group kv_lm_eval.commands."""
 
 import argparse
 import inspect
+import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from importlib.metadata import entry_points
+from pathlib import Path
 
 from kv_lm_eval.errors import UsageError
+from kv_lm_eval.suites.options import add_report_options
+
+Command = Callable[[argparse.ArgumentParser], None]  # adds its options, and sets `run`; its docstring is its help
 
 
-def list_methods(_: argparse.Namespace) -> None:
-    from kv_lm_eval.methods import registered_methods
+def methods(parser: argparse.ArgumentParser) -> None:
+    """List the methods and their parameters."""
 
-    for name, method in registered_methods().items():
-        defaults = [f"{key}={'auto' if value is None else value}" for key, value in asdict(method()).items()]
-        print(f"{name}\n    {inspect.cleandoc(method.__doc__ or '').splitlines()[0]}")
-        if defaults:
-            print(f"    {'  '.join(defaults)}")
-    print("\nEvery method but dense takes ratio (4 keeps a quarter) or budget (entries per layer and KV head).")
+    def run(_: argparse.Namespace) -> None:
+        from kv_lm_eval.methods import registered_methods
+
+        for name, method in registered_methods().items():
+            defaults = [f"{key}={'auto' if value is None else value}" for key, value in asdict(method()).items()]
+            print(f"{name}\n    {inspect.cleandoc(method.__doc__ or '').splitlines()[0]}")
+            if defaults:
+                print(f"    {'  '.join(defaults)}")
+        print("\nEvery method but dense takes ratio (4 keeps a quarter) or budget (entries per layer and KV head).")
+
+    parser.set_defaults(run=run)
+
+
+def report(parser: argparse.ArgumentParser) -> None:
+    """Write the tables, workbooks and plots of an output folder again, without a model."""
+
+    def run(options: argparse.Namespace) -> None:
+        from kv_lm_eval.report import print_tables, report_store, write_table_json
+        from kv_lm_eval.runs.scoring import Scorer
+        from kv_lm_eval.runs.store import Store
+
+        store = Store(options.folder)
+        if not store["plan"]:
+            raise UsageError(f"{store.folder} holds no run. Give the --output_dir of one.")
+        with Scorer(store) as scorer:
+            summaries = report_store(scorer, options.folder, options.tolerance)
+        print_tables(summaries, options.tolerance)
+        if options.output_file:
+            write_table_json(summaries, options.output_file, options.tolerance)
+
+    parser.add_argument("folder", type=Path, metavar="DIR")
+    add_report_options(parser)
+    parser.set_defaults(run=run)
+
+
+def with_commands(commands: dict[str, Command]) -> Command:
+    def add(parser: argparse.ArgumentParser) -> None:
+        choices = parser.add_subparsers(required=True, metavar="COMMAND")
+        for name, command in commands.items():
+            command(choices.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False))
+
+    return add
+
+
+def run_command(command: Command, arguments: Sequence[str] | None = None) -> int:
+    """Runs a command as a program, and returns its exit status."""
+    parser = argparse.ArgumentParser(description=command.__doc__, allow_abbrev=False)
+    command(parser)
+    options = parser.parse_args(arguments)
+    log, handler = logging.getLogger("kv_lm_eval"), logging.StreamHandler()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        options.run(options)
+    except (UsageError, OSError) as error:
+        print(f"{parser.prog}: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        print("\nStopped. Finished results are stored, and the same command goes on from there.", file=sys.stderr)
+        return 130
+    finally:
+        log.removeHandler(handler)
+    return 0
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="kv-eval", description="Measure what KV-cache compression costs a model.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    commands.add_parser("methods", help="list the methods and their parameters").set_defaults(run=list_methods)
-    parsed = parser.parse_args(arguments)
-    try:
-        parsed.run(parsed)
-    except UsageError as error:
-        print(f"kv-eval: {error}", file=sys.stderr)
-        return 2
-    return 0
+    added = {entry.name: entry.load() for entry in entry_points(group="kv_lm_eval.commands")}
+    return run_command(with_commands(added | {"methods": methods, "report": report}), arguments)

@@ -32,6 +32,17 @@ def llama():
 
 
 @pytest.fixture(scope="session")
+def folder(llama, tmp_path_factory):
+    """The tiny model and its tokenizer, saved."""
+    from tiny import byte_tokenizer
+
+    path = tmp_path_factory.mktemp("models") / "tiny"
+    llama.save_pretrained(path)
+    byte_tokenizer().save_pretrained(path)
+    return str(path)
+
+
+@pytest.fixture(scope="session")
 def engine(llama):
     from kv_lm_eval import Engine
 

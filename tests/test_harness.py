@@ -20,7 +20,10 @@ pytestmark = pytest.mark.any_transformers
 STORY = "The ferry left at dawn, and by noon the island was a smudge behind us. Nobody spoke. "
 PAIRS = [(STORY, "A"), (STORY, "B"), (STORY.strip(), "Later"), ("", "Hello"), ("H", "i"), (STORY * 3, " end")]
 PROMPTS = [(text, {"until": ["e", "7"], "max_gen_toks": 20}) for text in (STORY, "H", STORY * 3)]
-PROMPTS += [("Why?", {"until": [], "max_gen_toks": 9, "repetition_penalty": 1.5}), ("So", {"max_length": 12, "max_gen_toks": 30})]
+PROMPTS += [
+    ("Why?", {"until": [], "max_gen_toks": 9, "repetition_penalty": 1.5}),
+    ("So", {"max_length": 12, "max_gen_toks": 30}),
+]
 DOCUMENTS = [(STORY * 4,), ("Hi",), (STORY,)]
 
 
@@ -35,14 +38,6 @@ def wrapped(model, **arguments):
 
 def measured(model):
     return model.get_model_info()["kv_compression"]["measured"]
-
-
-@pytest.fixture(scope="module")
-def folder(llama, tmp_path_factory):
-    path = tmp_path_factory.mktemp("model")
-    llama.save_pretrained(path)
-    byte_tokenizer().save_pretrained(path)
-    return str(path)
 
 
 @pytest.mark.parametrize("options", [{}, {"max_length": 128}, {"add_bos_token": False}, {"think_end_token": 70}])
@@ -80,8 +75,14 @@ def test_results_record_the_setting_and_what_was_measured(llama):
     ask(model, "loglikelihood", [("x" * 400, "a"), ("y" * 40, "b")])
     record = model.get_model_info()["kv_compression"]
     assert record["setting"] == {
-        "method": "snapkv", "method_version": 1, "ratio": 4, "budget": None,
-        "num_sink": 0, "num_recent": 32, "kernel": 5, "pool": "max",
+        "method": "snapkv",
+        "method_version": 1,
+        "ratio": 4,
+        "budget": None,
+        "num_sink": 0,
+        "num_recent": 32,
+        "kernel": 5,
+        "pool": "max",
     }
     sizes = record["measured"]["by_task"]["story"]
     assert (sizes["kept_fraction"], sizes["shrunk_share"], sizes["mean_bytes"]) == (0.25, 0.5, 55 * 3 * 2 * 2 * 8 * 4)
@@ -156,6 +157,7 @@ def test_the_response_cache_keeps_settings_and_models_apart(llama, tmp_path):
         ("method=snapkv,ratio=0.75", "4 means 4:1"),
         ("method=snapkv,ratio=4,budget=64", "not both"),
         ("method=snapkv:ratio=2,ratio=4", "given twice"),
+        ("method=snapkv,ratio=4,tp_plan=auto", "Use parallelize"),
         ("method=snapkv,ratio=4,prefix_ratio=1", "below 1"),
     ],
 )
@@ -177,6 +179,13 @@ def test_only_dense_runs_a_model_that_the_engine_refuses():
     ]:
         assert ask(ours, kind, arguments) == ask(stock, kind, arguments)
     assert ours.get_model_info()["kv_compression"]["runner"] == "hf"
+
+
+def test_dense_generates_across_the_longrope_switch_as_hf_does():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
+    model = tiny_model("phi3", original_max_position_embeddings=90, rope_parameters=rope)
+    stock = ask(HFLM(model, tokenizer=byte_tokenizer()), "generate_until", PROMPTS)
+    assert ask(wrapped(model, method="dense"), "generate_until", PROMPTS) == stock
 
 
 @pytest.mark.parametrize("option", ["dtype", "mixed_precision_dtype"])

@@ -26,9 +26,14 @@ def test_the_stock_command_runs_our_model(llama, tmp_path):
     byte_tokenizer().save_pretrained(tmp_path / "model")
     (tmp_path / "rows.jsonl").write_text(json.dumps({"text": "x" * 80}))
     task = {
-        "task": "letters", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "rows.jsonl"}},
-        "test_split": "test", "output_type": "multiple_choice", "doc_to_text": "text",
-        "doc_to_choice": ["a", "b"], "doc_to_target": 0,
+        "task": "letters",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": "rows.jsonl"}},
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        "doc_to_text": "text",
+        "doc_to_choice": ["a", "b"],
+        "doc_to_target": 0,
     }
     (tmp_path / "letters.yaml").write_text(json.dumps(task))
     model = ["--model", "hf-kvcompressed", "--model_args", "pretrained=model,method=snapkv,ratio=4"]

@@ -1,0 +1,102 @@
+"""Prints and writes the reports."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from kv_lm_eval.report import tables, text
+from kv_lm_eval.runs.files import write_json, write_text
+from kv_lm_eval.runs.scoring import Scorer
+from kv_lm_eval.runs.statistics import Summary, summarise
+from kv_lm_eval.runs.study import load_studies
+
+_TEXT_FORMATS = {"csv": text.as_csv, "md": text.as_markdown, "tex": text.as_latex}
+
+
+def report_store(scorer: Scorer, output_dir: Path, tolerance: float) -> list[Summary]:
+    """Writes the official files and the reports of all that the store holds."""
+    scorer.store.refresh()
+    studies = load_studies(scorer.store)
+    scorer.score(studies)
+    for study in studies:
+        study.benchmark.export(study, output_dir)
+    summaries = [summarise(study) for study in studies]
+    write_reports(summaries, output_dir, tolerance)
+    return summaries
+
+
+def write_reports(summaries: Sequence[Summary], output_dir: Path, tolerance: float) -> None:
+    # Imported here, so that printing a table does not wait for them.
+    from kv_lm_eval.report.excel import write_workbook
+    from kv_lm_eval.report.plots import plot_against_size
+
+    for name in dict.fromkeys(summary.study.benchmark.name for summary in summaries):
+        own = [summary for summary in summaries if summary.study.benchmark.name == name]
+        scores = {"detailed": tables.scores(own, detailed=True), "summary": tables.scores(own, detailed=False)}
+        shared = {
+            "overview": tables.overview(own),
+            "intervals": tables.intervals(own),
+            "tolerance": tables.within_tolerance(own, tolerance),
+        }
+        for kind, table in (scores | shared).items():
+            for suffix, render in _TEXT_FORMATS.items():
+                write_text(output_dir / "tables" / f"{name}_{kind}.{suffix}", render(table))
+        write_table_json(own, output_dir / "tables" / f"{name}.json", tolerance)
+        for summary in own:
+            if summary.by_method():
+                stem = f"{name}_{summary.study.name}"
+                plot_against_size(summary, [summary.columns.headline], output_dir / "plots" / f"{stem}.png")
+                if len(summary.columns.summary) > 2:
+                    plot_against_size(summary, summary.columns.summary, output_dir / "plots" / f"{stem}_summary.png")
+        for kind, table in scores.items():
+            sheets = {"results": table, **shared, "provenance": tables.provenance(own)}
+            extra = {"predictions": tables.examples(own)} if kind == "detailed" else {}
+            write_workbook(output_dir / "excel_log" / f"kv_{name}_results_{kind}.xlsx", sheets | extra)
+
+
+def write_table_json(summaries: Sequence[Summary], path: Path, tolerance: float) -> None:
+    def described(summary: Summary) -> dict[str, Any]:
+        experiments = [
+            {
+                "name": experiment.name,
+                "method": experiment.method,
+                "parameters": experiment.parameters,
+                "flags": summary.flags(experiment),
+                "columns": {name: asdict(cell) for name, cell in summary.cells[experiment.name].items()},
+            }
+            for experiment in summary.study.experiments
+        ]
+        return {
+            "name": summary.study.name,
+            "headline": summary.columns.headline.name,
+            "experiments": experiments,
+            "tolerance": tables.within_tolerance([summary], tolerance).rows,
+            "provenance": tables.facts(summary),
+        }
+
+    write_json(path, {"format": 1, "studies": [described(summary) for summary in summaries]})
+
+
+def _by_setting(table: tables.Table, summary: Summary) -> tables.Table:
+    """Without the columns that the heading already gives."""
+    rows = [
+        {"setting": experiment.label} | {name: row[name] for name in row if name not in ("model", "method", "paras")}
+        for row, experiment in zip(table.rows, summary.study.experiments, strict=True)
+    ]
+    return replace(table, rows=rows)
+
+
+def print_tables(summaries: Sequence[Summary], tolerance: float) -> None:
+    for summary in summaries:
+        study = summary.study
+        print(tables.printable(f"\n{study.benchmark.name}: {study.model} {tables.spelled(study.protocol)}\n"))
+        if len(summary.columns.summary) > 1:
+            scores = _by_setting(tables.scores([summary], detailed=False), summary)
+            print(text.as_terminal(replace(scores, rows=[row | {"flags": ""} for row in scores.rows])) + "\n")
+        print(text.as_terminal(_by_setting(tables.overview([summary]), summary)))
+        if verdicts := tables.within_tolerance([summary], tolerance).rows:
+            listed = "; ".join(f"{row['method']}: {row['highest within']}" for row in verdicts)
+            print(tables.printable(f"\nMost compressed within {tolerance:g} of dense, interval included. {listed}."))
+        for note in study.benchmark.notes(study):
+            print(tables.printable(note))

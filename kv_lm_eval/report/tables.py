@@ -1,0 +1,178 @@
+"""Lays summaries out as tables of plain values. Every format prints these."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kv_lm_eval.runs.benchmark import Column
+from kv_lm_eval.runs.statistics import RESAMPLES, Cell, Summary
+from kv_lm_eval.runs.study import Experiment
+
+EXAMPLES_PER_TASK = 3
+_DECIMALS = {"identical": 3, "kept": 3, "shrunk": 3}
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """Control characters spelled out: a terminal would obey them, and a workbook cannot hold them."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+@dataclass
+class Table:
+    rows: list[dict[str, Any]]  # a row may lack a column
+    decimals: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def headers(self) -> list[str]:
+        names = list(dict.fromkeys(name for row in self.rows for name in row))
+        return sorted(names, key=lambda name: name == "flags")
+
+    def places(self, header: str) -> int:
+        return self.decimals.get(header) or _DECIMALS.get(header, 2)
+
+    def values(self) -> list[list[Any]]:
+        """Rounded numbers, printable text, and None for a blank."""
+
+        def shown(header: str, value: Any) -> Any:
+            if isinstance(value, float):
+                return round(value, self.places(header)) + 0.0  # no "-0.00"
+            return printable(value) or None if isinstance(value, str) else value
+
+        headers = self.headers
+        return [[shown(header, row.get(header)) for header in headers] for row in self.rows]
+
+
+def _each(summaries: Iterable[Summary]) -> Iterator[tuple[Summary, Experiment]]:
+    return ((summary, experiment) for summary in summaries for experiment in summary.study.experiments)
+
+
+def spelled(options: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}={value}" for name, value in options.items())
+
+
+def _identity(summary: Summary, experiment: Experiment) -> dict[str, Any]:
+    paras = f"{experiment.parameters} {spelled(summary.study.protocol)}".strip()
+    return {"model": summary.study.model, "method": experiment.method, "paras": paras}
+
+
+def _measures(cell: Cell) -> dict[str, Any]:
+    low, high = cell.interval or (None, None)
+    return {
+        "vs dense": cell.difference,
+        "95% low": low,
+        "95% high": high,
+        "identical": cell.identical,
+        "kept": cell.kept_fraction,
+        "MiB": None if cell.bytes is None else cell.bytes / 2**20,
+        "shrunk": cell.shrunk,
+        "samples": cell.samples,
+    }
+
+
+def _all_columns(summary: Summary) -> list[Column]:
+    columns = summary.columns
+    return list({column.name: column for column in [*columns.detailed, *columns.summary, columns.headline]}.values())
+
+
+def _decimals(summaries: Sequence[Summary]) -> dict[str, int]:
+    places = {column.name: column.decimals for summary in summaries for column in _all_columns(summary)}
+    return places | dict.fromkeys(["score", "vs dense", "95% low", "95% high"], max(places.values(), default=2))
+
+
+def scores(summaries: Sequence[Summary], detailed: bool) -> Table:
+    """A row per experiment, and a column per task or per category."""
+    names = dict.fromkeys(
+        column.name for each in summaries for column in (each.columns.detailed if detailed else each.columns.summary)
+    )
+    rows = []
+    for summary, experiment in _each(summaries):
+        cells = summary.cells[experiment.name]
+        values = {name: cells[name].score if name in cells else None for name in names}
+        # Studies that share a table may have other tasks, and then their means do not compare.
+        absent = dict.fromkeys(task for each in summaries for task in each.study.references)
+        absent = dict.fromkeys(task for task in absent if task not in summary.study.references)
+        flags = [summary.flags(experiment), f"missing: {', '.join(absent)}" if absent else ""]
+        rows.append(_identity(summary, experiment) | values | {"flags": "; ".join(filter(None, flags))})
+    return Table(rows, _decimals(summaries))
+
+
+def overview(summaries: Sequence[Summary]) -> Table:
+    """A row per experiment: the headline score beside what it cost."""
+    rows = [
+        _identity(summary, experiment)
+        | {summary.columns.headline.name: summary.headline(experiment).score}
+        | _measures(summary.headline(experiment))
+        | {"flags": summary.flags(experiment)}
+        for summary, experiment in _each(summaries)
+    ]
+    return Table(rows, _decimals(summaries))
+
+
+def intervals(summaries: Sequence[Summary]) -> Table:
+    """A row per experiment and column."""
+    rows = [
+        _identity(summary, experiment) | {"column": name, "score": cell.score} | _measures(cell) | {"of": cell.expected}
+        for summary, experiment in _each(summaries)
+        for name, cell in summary.cells[experiment.name].items()
+    ]
+    return Table(rows, _decimals(summaries))
+
+
+def within_tolerance(summaries: Sequence[Summary], tolerance: float) -> Table:
+    """A row per method: its most compressed setting whose loss, interval included, is within the tolerance."""
+    rows = []
+    for summary in summaries:
+        for family, experiments in summary.by_method().items():
+            best = summary.most_compressed_within(experiments, tolerance)
+            row = {"model": summary.study.model, "method": family, "paras": spelled(summary.study.protocol)}
+            found: dict[str, Any] = {"highest within": "none tested"}
+            if best:
+                cell = summary.headline(best)
+                found = {"highest within": best.parameters.split()[0], "measured ratio": 1 / (cell.size or 1)}
+                found |= {name: _measures(cell)[name] for name in ("vs dense", "95% low", "95% high", "samples")}
+            rows.append(row | {"tolerance": tolerance} | found)
+    return Table(rows, _decimals(summaries))
+
+
+def examples(summaries: Sequence[Summary]) -> Table:
+    """Each experiment's answers to the first samples of each task."""
+    rows = [
+        _identity(summary, experiment) | {"task": task, "sample": index, "prediction": outcome.output}
+        for summary, experiment in _each(summaries)
+        for (task, index), outcome in experiment.outcomes.items()
+        if index < EXAMPLES_PER_TASK and isinstance(outcome.output, str)
+    ]
+    return Table(rows)
+
+
+def _flattened(prefix: str, value: Any, depth: int) -> Iterator[tuple[str, str]]:
+    if isinstance(value, Mapping) and depth:
+        for name, item in value.items():
+            yield from _flattened(f"{prefix} / {name}" if prefix else name, item, depth - 1)
+    else:
+        yield prefix, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def facts(summary: Summary) -> dict[str, Any]:
+    study = summary.study
+    return {
+        "benchmark": study.benchmark.name,
+        "notes": study.benchmark.notes(study),
+        "protocol": study.protocol,
+        "scoring": {**study.scoring, "metric_version": study.benchmark.metric_version},
+        "intervals": f"95%, paired percentile bootstrap, {RESAMPLES} resamples",
+        **study.provenance,
+        "settings": {experiment.name: experiment.setting for experiment in study.experiments},
+    }
+
+
+def provenance(summaries: Sequence[Summary]) -> Table:
+    rows = [
+        {"study": summary.study.name, "item": item, "value": value}
+        for summary in summaries
+        for item, value in _flattened("", facts(summary), depth=2)
+    ]
+    return Table(rows)

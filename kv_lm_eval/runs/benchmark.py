@@ -1,0 +1,83 @@
+"""What a benchmark tells the runner and the reports. It holds no model code."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from kv_lm_eval.errors import unknown_name
+
+if TYPE_CHECKING:
+    from kv_lm_eval.runs.study import Study
+
+SampleId = tuple[str, int]  # the task, and the sample's place in it
+Reference = Mapping[str, Any]
+
+
+def percent(means: Any) -> Any:
+    return 100 * means[..., 0]
+
+
+@dataclass(frozen=True)
+class Column:
+    """A score in a table: a statistic of some samples, or the weighted mean of those of its parts that have one."""
+
+    name: str
+    samples: tuple[SampleId, ...] = ()
+    parts: tuple["Column", ...] = ()
+    weight: float = 1.0
+    statistic: Callable[[Any], Any] = percent  # of the samples' mean scores, an array (..., numbers per sample)
+    decimals: int = 2
+
+
+@dataclass(frozen=True)
+class Columns:
+    detailed: Sequence[Column]
+    summary: Sequence[Column]
+    headline: Column  # the one that is plotted and held against the tolerance
+
+
+class Benchmark(ABC):
+    name: str
+    metric_version: ClassVar[int] = 1  # raise it when a metric changes, so that stored scores are not reused
+    unit: ClassVar[str] = "score"
+    lower_is_better: ClassVar[bool] = False
+
+    @abstractmethod
+    def score(self, task: str, output: Any, reference: Reference, options: Mapping[str, Any]) -> float | list[float]:
+        """One sample's score. It runs in a worker process."""
+
+    @abstractmethod
+    def columns(self, references: Mapping[str, Sequence[Reference]]) -> Columns:
+        """How the samples of these tasks add up."""
+
+    def notes(self, study: "Study") -> list[str]:
+        """What a reader must know before comparing the study with published numbers."""
+        return []
+
+    def export(self, study: "Study", output_dir: Path) -> None:  # noqa: B027
+        """Writes the benchmark's own files."""
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """What makes a study, beside the model."""
+
+    benchmark: Benchmark
+    shown: Mapping[str, Any]  # named in every table, even at its default
+    departures: Mapping[str, Any]  # options that differ from the benchmark's defaults
+    scoring: Mapping[str, Any]
+
+
+def task_column(task: str, references: Sequence[Reference], name: str | None = None) -> Column:
+    return Column(name or task, tuple((task, index) for index in range(len(references))))
+
+
+def load_benchmark(name: str) -> Benchmark:
+    """Only installed entry points are loaded, so a store cannot name code to run."""
+    known = entry_points(group="kv_lm_eval.benchmarks")
+    if name not in known.names:
+        raise unknown_name("benchmark", name, sorted(known.names))
+    return known[name].load()

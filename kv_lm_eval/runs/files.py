@@ -1,0 +1,83 @@
+"""Reading users' rows, and writing files that are never seen half-written."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from kv_lm_eval.errors import UsageError
+
+Row = dict[str, Any]
+Schema = Mapping[str, Any]  # field -> a type, a union of types, or list[type]
+
+
+def digest(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def file_name(text: str) -> str:
+    """Text as one harmless path component."""
+    return re.sub(r"[^\w.+-]+", "_", text).lstrip(".-")[:80] or "_"
+
+
+def parse_json(content: bytes, where: str) -> Any:
+    try:
+        return json.loads(content.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise UsageError(f"{where} is not UTF-8. Save the file as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}" if b"\n" in content.strip() else f"column {error.pos + 1}"
+        raise UsageError(f"{where} is not valid JSON: {error.msg} ({place}).") from None
+
+
+def checked_row(row: Any, schema: Schema, where: str) -> Row:
+    if not isinstance(row, dict):
+        raise UsageError(f"{where} should be a JSON object.")
+    for name, kind in schema.items():
+        value = row.get(name)
+        if getattr(kind, "__origin__", None) is list:
+            fits = isinstance(value, list) and bool(value) and all(isinstance(item, kind.__args__) for item in value)
+        else:
+            fits = isinstance(value, kind)
+        if not fits:
+            wanted = kind.__name__ if isinstance(kind, type) else kind
+            problem = f"should be {wanted}, not {json.dumps(value)[:40]}" if name in row else "is missing"
+            raise UsageError(f"{where}: field {name!r} {problem}.")
+    return row
+
+
+def read_jsonl(lines: Iterable[bytes], schema: Schema, name: object) -> Iterator[tuple[str, Row]]:
+    """Yields ("file, line n", row). Bytes split only at newlines, where text would split at U+2028 too."""
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            where = f"{name}, line {number}"
+            yield where, checked_row(parse_json(line, where), schema, where)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A temporary path that takes the place of `path` once it is written."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        yield temporary
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, ensure_ascii=False, indent=4) + "\n")
+
+
+def write_jsonl(path: Path, rows: Iterable[Row]) -> None:
+    write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))

@@ -1,0 +1,84 @@
+"""Prompts as the runner takes them, and the steps that turn a benchmark's text into one."""
+
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kv_lm_eval.errors import UsageError
+from kv_lm_eval.runs.benchmark import Reference
+
+# Some chat templates print today's date, which would change every prompt, and every result, daily.
+_FIXED_DATE = (
+    "{% macro strftime_now(form) %}{{ form | replace('%Y', '2024') | replace('%B', 'July') | replace('%b', 'Jul')"
+    " | replace('%m', '07') | replace('%-d', '26') | replace('%d', '26')"
+    " | replace('%A', 'Friday') }}{% endmacro %}{{ '' }}"
+)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: "array[int]"
+    split: int  # tokens before it are the context, which is compressed
+    reference: Reference = field(default_factory=dict)  # what the metric needs, as JSON
+    truncated: bool = False
+    thinking: bool = False  # the prompt ends inside the model's reasoning
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    prompts: Sequence[Prompt]
+    options: Mapping[str, Any]  # for Engine.generate
+    source: Mapping[str, Any] = field(default_factory=dict)  # where the data came from, for provenance
+
+
+@dataclass(frozen=True)
+class Text:
+    """A prompt's text, with the offset at which its question starts."""
+
+    text: str
+    question: int
+
+    def as_user_turn(self, tokenizer: Any, thinking: bool = False) -> "Text":
+        """One user turn and the header of the reply. A model without a chat template gets the text as it is."""
+        if not tokenizer.chat_template:
+            return self
+        template = tokenizer.get_chat_template()
+        wrapped = tokenizer.apply_chat_template(
+            [{"role": "user", "content": self.text}],
+            tokenize=False,
+            add_generation_prompt=True,
+            enable_thinking=thinking,
+            chat_template=_FIXED_DATE + template if "strftime_now" in template else template,
+        )
+        start = wrapped.rfind(self.text.strip())  # templates may trim the turn
+        if start < 0:
+            raise UsageError("The model's chat template rewrites the user's text, so the prompt cannot be checked.")
+        return Text(wrapped, start + self.question - (len(self.text) - len(self.text.lstrip())))
+
+    def encode(self, tokenizer: Any, question_seen: bool) -> Prompt:
+        """Tokenizes the whole text once, with no second BOS after a chat template's."""
+        has_bos = bool(tokenizer.bos_token) and self.text.startswith(tokenizer.bos_token)
+        encoded = tokenizer(
+            self.text, add_special_tokens=not has_bos, return_offsets_mapping=not question_seen, verbose=False
+        )
+        split = len(encoded["input_ids"])
+        if not question_seen:
+            split = max(1, first_token_past(encoded["offset_mapping"], self.question))
+        return Prompt(array("I", encoded["input_ids"]), split, thinking=self.text.rstrip().endswith("<think>"))
+
+    def without_middle(self, tokenizer: Any, max_length: int) -> "Text":
+        """LongBench's truncation: the first and the last half of `max_length` tokens, decoded apart."""
+        encoded = tokenizer(self.text, return_offsets_mapping=True, verbose=False)
+        tokens, half = encoded["input_ids"], max_length // 2
+        if len(tokens) <= max_length:
+            return self
+        question = first_token_past(encoded["offset_mapping"], self.question)
+        pieces = tokens[:half], tokens[-half:], tokens[: min(half, question)], tokens[len(tokens) - half : question]
+        head, tail, *before_question = (tokenizer.decode(piece, skip_special_tokens=True) for piece in pieces)
+        return Text(head + tail, sum(map(len, before_question)))
+
+
+def first_token_past(offsets: Sequence[tuple[int, int]], character: int) -> int:
+    return next((index for index, (_, end) in enumerate(offsets) if end > character), len(offsets))

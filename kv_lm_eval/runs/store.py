@@ -1,0 +1,63 @@
+"""The result store: values by kind and key, in JSON Lines files. Each process appends to a file of its own."""
+
+import json
+import logging
+import time
+import uuid
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from kv_lm_eval.errors import UsageError
+
+FOLDER = "kv-eval-store"
+FORMAT = 1
+
+logger = logging.getLogger(__name__)
+
+
+class Store:
+    def __init__(self, output_dir: Path) -> None:
+        self.folder = output_dir / FOLDER
+        self._values: dict[str, dict[str, Any]] = defaultdict(dict)
+        self._own = self.folder / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.jsonl"
+        self._read: dict[Path, tuple[int, int]] = {}  # bytes and lines
+        self.refresh()
+
+    def __getitem__(self, kind: str) -> dict[str, Any]:
+        """The values of one kind by key, oldest first."""
+        return self._values[kind]
+
+    def refresh(self) -> None:
+        """Reads what other processes have added."""
+        for path in sorted(set(self.folder.glob("[!.]*.jsonl")) - {self._own}):
+            offset, number = self._read.get(path, (0, 0))
+            with path.open("rb") as lines:
+                lines.seek(offset)
+                for line in lines:
+                    if self._add(line, path, number + 1):
+                        offset, number = offset + len(line), number + 1
+            self._read[path] = offset, number
+
+    def _add(self, line: bytes, path: Path, number: int) -> bool:
+        try:
+            record = json.loads(line)
+            version = record["format"]
+            if version <= FORMAT:
+                self._values[record["kind"]].setdefault(record["key"], record["value"])
+                return True
+        except (ValueError, KeyError, TypeError):
+            whole = line.endswith(b"\n")  # otherwise it is torn, or still being written
+            if whole and line.strip():
+                logger.warning("%s, line %d is damaged and was skipped. A rerun makes up for it.", path, number)
+            return whole
+        raise UsageError(f"{path} has format {version}, and this release reads up to {FORMAT}. Upgrade kv-lm-eval.")
+
+    def put(self, kind: str, key: str, value: Any) -> None:
+        """Stores a value at once, unless the key has one: the first wins."""
+        if key not in self._values[kind]:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            line = json.dumps({"format": FORMAT, "kind": kind, "key": key, "value": value})
+            with self._own.open("a", encoding="ascii") as file:
+                file.write(line + "\n")
+            self._values[kind][key] = json.loads(line)["value"]

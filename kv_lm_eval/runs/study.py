@@ -1,0 +1,141 @@
+"""Joins a store's plans and results into studies, which reports and official files are made from."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Any
+
+from kv_lm_eval.runs.benchmark import Benchmark, Reference, SampleId, load_benchmark
+from kv_lm_eval.runs.files import digest, file_name
+from kv_lm_eval.runs.store import Store
+
+
+@dataclass(slots=True)
+class Outcome:
+    output: Any  # what the metric reads: for generation, the answer
+    cache: Mapping[str, Any] | None = None  # the engine's CacheSize; others' prediction files have none
+    unfinished: bool = False  # the reply ended while the model was still thinking
+    score: Any = None
+
+
+@dataclass
+class Experiment:
+    """One row of a table."""
+
+    name: str
+    method: str = ""
+    parameters: str = ""  # the size, and all that differs from the method's defaults
+    setting: Mapping[str, Any] = field(default_factory=dict)
+    outcomes: dict[SampleId, Outcome] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return f"{self.method} {self.parameters}".strip() or self.name
+
+
+@dataclass
+class Study:
+    """Settings that ran on one model, under one protocol, on the same samples, and so can be paired."""
+
+    benchmark: Benchmark
+    name: str
+    model: str
+    protocol: Mapping[str, Any] = field(default_factory=dict)  # shown in every table
+    scoring: Mapping[str, Any] = field(default_factory=dict)  # options of the metric
+    references: dict[str, list[Reference]] = field(default_factory=dict)
+    provenance: dict[str, Any] = field(default_factory=dict)
+    experiments: list[Experiment] = field(default_factory=list)
+
+    @property
+    def dense(self) -> Experiment | None:
+        return next((experiment for experiment in self.experiments if experiment.method == "dense"), None)
+
+
+def result_key(request: str, setting: Mapping[str, Any]) -> str:
+    return f"{request}-{setting['key']}"
+
+
+def outcome_of(result: Mapping[str, Any], thinking: bool) -> Outcome:
+    """`thinking` says that the prompt itself opened the model's reasoning. Only what follows its end is an answer."""
+    text = result["output"]
+    if isinstance(text, str) and (thinking or text.lstrip().startswith("<think>")):
+        _, ended, answer = text.rpartition("</think>")
+        return Outcome(answer.lstrip() if ended else "", result["cache"], unfinished=not ended)
+    return Outcome(text, result["cache"])
+
+
+def _agree(plan: Mapping[str, Any], others: Iterable[Mapping[str, Any]]) -> bool:
+    """Plans of one task agree when they differ only in how many samples they took."""
+    rivals = (other["samples"] for other in others if other["task"] == plan["task"])
+    return all(a == b for samples in rivals for a, b in zip(plan["samples"], samples, strict=False))
+
+
+def load_studies(store: Store, only: Iterable[str] | None = None) -> list[Study]:
+    """All that the store holds, or with `only`, what those plans asked for. Names are the same either way."""
+    groups: list[dict[str, Any]] = []
+    runs: dict[str, dict[str, Any]] = {}
+    for key, plan in store["plan"].items():
+        runs.setdefault(plan["run"], {})[key] = plan
+    for run in runs.values():
+        identity = next(iter(run.values()))["study"]
+        same = (group for group in groups if next(iter(group.values()))["study"] == identity)
+        group = next((each for each in same if all(_agree(plan, each.values()) for plan in run.values())), None)
+        if group is None:
+            groups.append(group := {})
+        group.update(run)
+
+    studies, taken = [], set()
+    for group in groups:
+        first_key, identity = next(iter(group)), next(iter(group.values()))["study"]
+        short = file_name(PurePath(identity["model"]["name"]).name)
+        plain = not identity["departures"] and (identity["benchmark"], short.lower()) not in taken
+        if plain:
+            taken.add((identity["benchmark"], short.lower()))
+        plans = list(group.values()) if only is None else [group[key] for key in only if key in group]
+        if plans:
+            studies.append(_join(store, plans, short, "" if plain else first_key[:6]))
+    return studies
+
+
+def _join(store: Store, plans: list[Mapping[str, Any]], model: str, mark: str) -> Study:
+    """`mark` tells the study from others of the same model."""
+    identity = plans[0]["study"]
+    longest = {plan["task"]: plan for plan in plans}  # keeps the tasks' order
+    longest.update({plan["task"]: plan for plan in sorted(plans, key=lambda plan: len(plan["samples"]))})
+    study = Study(
+        load_benchmark(identity["benchmark"]),
+        name=f"{model}_{mark}" if mark else model,
+        model=model,
+        protocol={**identity["protocol"], **identity["departures"], **({"variant": mark} if mark else {})},
+        scoring=identity["scoring"],
+        references={task: [sample["reference"] for sample in plan["samples"]] for task, plan in longest.items()},
+        provenance={
+            "model": identity["model"],
+            "versions": list({digest(plan["versions"]): plan["versions"] for plan in plans}.values()),
+            "tasks": {task: _task_provenance(plan) for task, plan in longest.items()},
+        },
+    )
+    results = store["result"]
+    for setting in {setting["key"]: setting for plan in plans for setting in plan["settings"]}.values():
+        method, *parameters = setting["label"].split(":")
+        experiment = Experiment(
+            _experiment_name(model, setting, mark), method, " ".join(parameters), setting["resolved"]
+        )
+        for task, plan in longest.items():
+            for index, sample in enumerate(plan["samples"]):
+                if result := results.get(result_key(sample["request"], setting)):
+                    experiment.outcomes[task, index] = outcome_of(result, sample["thinking"])
+        study.experiments.append(experiment)
+    return study
+
+
+def _task_provenance(plan: Mapping[str, Any]) -> dict[str, Any]:
+    counts = {"samples": len(plan["samples"]), "truncated": sum(sample["truncated"] for sample in plan["samples"])}
+    return {**plan["source"], **counts, "options": plan["options"]}
+
+
+def _experiment_name(model: str, setting: Mapping[str, Any], mark: str) -> str:
+    method, *parameters = setting["label"].split(":")
+    size = [f"{part[0]}{part.partition('=')[2]}" for part in parameters[:1]]  # r4 or b512
+    unusual = mark or parameters[1:] or setting["resolved"]["method_version"] > 1
+    return "_".join([model, file_name(method), *size, *([digest(mark, setting["key"])[:6]] if unusual else [])])

@@ -1,0 +1,77 @@
+"""The one definition of each option that commands share. Importing it loads nothing heavy."""
+
+import argparse
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+from kv_lm_eval import DEFAULT_MODEL
+from kv_lm_eval.errors import UsageError, unknown_name
+from kv_lm_eval.validation import Bound, NonNegativeInt, PositiveInt, converted
+
+DEFAULT_METHODS = "snapkv,pyramidkv,h2o,tova,streaming"
+
+
+def typed(hint: Any) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        try:
+            return converted("value", text.strip(), hint)
+        except UsageError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+def listed(hint: Any = str) -> Callable[[str], list[Any]]:
+    """A comma-separated list. Spaces and repeats are dropped."""
+
+    def convert(text: str) -> list[Any]:
+        items = list(dict.fromkeys(typed(hint)(item) for item in text.split(",") if item.strip()))
+        if not items:
+            raise argparse.ArgumentTypeError("the list is empty")
+        return items
+
+    return convert
+
+
+def chosen_names(kind: str, given: Iterable[str], known: Iterable[str]) -> list[str]:
+    known = list(known)
+    names = list(dict.fromkeys(name.lower() for name in given))
+    for name in names:
+        if name not in known:
+            raise unknown_name(kind, name, known)
+    return names
+
+
+def add_report_options(parser: argparse.ArgumentParser) -> None:
+    at_least_zero = typed(Annotated[float, Bound(lambda points: points >= 0, "at least 0")])
+    parser.add_argument("--output_file", type=Path, help="also write the table to this JSON file")
+    parser.add_argument("--tolerance", type=at_least_zero, default=1.0, help="acceptable loss, in points (default: 1)")
+
+
+def add_sweep_options(parser: argparse.ArgumentParser, output_dir: str, methods: str = DEFAULT_METHODS) -> None:
+    add = parser.add_argument
+    add("--model", "--model_name", help=f"a hub id or a folder (default: {DEFAULT_MODEL})")
+    add("--methods", "--method", type=listed(), default=methods, help=f"as in h2o,snapkv:kernel=5 (default: {methods})")
+    sizes = parser.add_mutually_exclusive_group()
+    ratios = "--ratios", "--ratio", "--compression_ratios", "--compression_ratio"
+    sizes.add_argument(*ratios, type=listed(float), metavar="R,...", help="4 keeps a quarter (default: 4)")
+    budgets = "--budgets", "--budget", "--kv_cache_sizes"
+    sizes.add_argument(*budgets, type=listed(PositiveInt), metavar="B,...", help="entries per layer and KV head")
+    add("--num_sink", type=typed(NonNegativeInt), help="for every method that does not give its own")
+    add("--num_recent", type=typed(NonNegativeInt), help="likewise")
+    add("--limit", type=typed(PositiveInt), help="take only the first samples of each task")
+    add("--device", help="default: a GPU if there is one")
+    add("--dtype", choices=["auto", "float32", "bfloat16", "float16"], help="default: float32 on a CPU, else auto")
+    add("--seed", type=typed(NonNegativeInt), default=0, help="default: 0")
+    add("--output_dir", type=Path, default=Path(output_dir), help=f"a rerun there resumes (default: {output_dir})")
+    add_report_options(parser)
+
+
+def add_question_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--question",
+        choices=["seen", "unseen"],
+        default="seen",
+        help="whether the method sees the question, or it is fed after compression (default: seen)",
+    )

@@ -1,0 +1,7 @@
+"""Scores LongBench predictions."""
+
+from kv_lm_eval.cli import run_command
+from longbench.commands import evaluate
+
+if __name__ == "__main__":
+    raise SystemExit(run_command(evaluate))

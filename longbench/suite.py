@@ -1,0 +1,71 @@
+"""What the four benchmarks of this package have in common."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from kv_lm_eval.runs.benchmark import Benchmark, Reference
+from kv_lm_eval.runs.files import Row, Schema
+from kv_lm_eval.runs.study import Study
+
+
+@dataclass(frozen=True)
+class TaskSpec:
+    template: str
+    new_tokens: int
+    chat: bool = True
+
+
+class Suite(Benchmark):
+    tasks: Mapping[str, TaskSpec]
+    repository: ClassVar[str]  # on the Hugging Face hub
+    archive: ClassVar[str | None] = None  # a zip file there that holds the tasks' files
+    max_length: ClassVar[int | None] = None  # the official cap, where the model's own limit is higher
+    row_schema: ClassVar[Schema]
+    prediction_folder: str
+    prediction_schema: ClassVar[Schema]
+    prediction_field: ClassVar[str]
+
+    def data_files(self, task: str) -> Sequence[str]:
+        """Names that the task's data may have. The first is the hub's."""
+        return [f"{task}.jsonl"]
+
+    def prediction_file(self, task: str) -> str:
+        return f"{task}.jsonl"
+
+    def template_fields(self, task: str, row: Row, where: str) -> Mapping[str, str]:
+        return row
+
+    def generation_options(self, task: str, tokenizer: Any, eos: Sequence[int]) -> dict[str, Any]:
+        return {}
+
+    @abstractmethod
+    def references(self, task: str, rows: Sequence[tuple[str, Row]], predicted: bool) -> list[Reference]:
+        """What the metric needs of each (place, row): rows of data, or with `predicted`, of a prediction file."""
+
+    def prediction_row(self, output: str, reference: Reference) -> Row:
+        return {self.prediction_field: output, **reference}
+
+    def official_result(self, scores: Mapping[str, float | None]) -> dict[str, Any]:
+        """result.json, from the rounded score of each column."""
+        return {task: scores[task] for task in self.tasks if scores.get(task) is not None}
+
+    def notes(self, study: Study) -> list[str]:
+        tasks = study.provenance.get("tasks", {})
+        notes = []
+        if len(study.references) < len(self.tasks):
+            notes.append(f"Means cover {len(study.references)} of {self.name}'s {len(self.tasks)} tasks.")
+        if limited := [task for task, facts in tasks.items() if facts.get("limited")]:
+            notes.append(
+                f"Only the first samples ran, so scores do not compare with published ones: {', '.join(limited)}."
+            )
+        if truncated := sum(facts.get("truncated", 0) for facts in tasks.values()):
+            notes.append(f"{truncated} prompts lost their middle to fit the length limit.")
+        return notes
+
+    def export(self, study: Study, output_dir: Path) -> None:
+        from longbench.predictions import write_predictions
+
+        write_predictions(self, study, output_dir)

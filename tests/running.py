@@ -1,0 +1,66 @@
+"""Runs commands as users do, and reads what they write."""
+
+import json
+from contextlib import contextmanager
+from unittest import mock
+
+from kv_lm_eval import Engine
+from kv_lm_eval.cli import main
+
+
+def kv_eval(*arguments):
+    assert main([str(argument) for argument in arguments]) == 0
+
+
+def write_rows(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def stored(output_dir, kind):
+    records = (record for path in sorted(output_dir.glob("kv-eval-store/*.jsonl")) for record in whole_lines(path))
+    return [record for record in records if record["kind"] == kind]
+
+
+def whole_lines(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines(keepends=True) if line.endswith(b"\n")]
+
+
+def table(output_dir, benchmark="longbench"):
+    """{experiment: {column: cell}} of a folder's JSON report."""
+    studies = json.loads((output_dir / "tables" / f"{benchmark}.json").read_text())["studies"]
+    return {
+        each["name"]: each["columns"] | {"flags": each["flags"]} for study in studies for each in study["experiments"]
+    }
+
+
+@contextmanager
+def engine_calls(method="generate"):
+    """Records the (requests, settings, options) that reach the engine."""
+    calls, real = [], getattr(Engine, method)
+
+    def recording(engine, requests, settings, **options):
+        calls.append((requests, [str(setting) for setting in settings], options))
+        return real(engine, requests, settings, **options)
+
+    with mock.patch.object(Engine, method, recording):
+        yield calls
+
+
+def longbench_rows(count, length=120, **fields):
+    words = "north river stone lamp quiet harbour seven window".split()  # noqa: SIM905
+    return [
+        {
+            "context": " ".join(words[(row * 3 + at * at) % 8] for at in range(length // 6)) + f" {row}.",
+            "input": f"Which is number {row}?",
+            "answers": [words[row % 8], "e", "x"],
+            "all_classes": words,
+            "length": 100,
+            **fields,
+        }
+        for row in range(count)
+    ]

@@ -1,14 +1,14 @@
 """`kv-eval longbench`, `pred.py` and `eval.py`."""
 
 import argparse
-import json
 import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kv_lm_eval.errors import UsageError, unknown_name
+from kv_lm_eval.runs.predictions import PredictionFolder
 from kv_lm_eval.suites.options import (
-    add_question_option,
+    add_generation_options,
     add_report_options,
     add_sweep_options,
     chosen_names,
@@ -40,7 +40,7 @@ def _add_benchmark_options(parser: argparse.ArgumentParser) -> None:
 def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add, number = parser.add_argument, typed(PositiveInt)
     _add_benchmark_options(parser)
-    add_question_option(parser)
+    add_generation_options(parser)
     add("--tasks", type=listed(), help="default: all, or all that --data_dir holds")
     add("--data_dir", type=Path, help="a folder with the benchmark's files (default: the Hugging Face hub)")
     add("--max_length", type=number, help="longer prompts lose their middle (default: the official one for the model)")
@@ -94,10 +94,7 @@ def _run(options: argparse.Namespace) -> None:
     scoring = {"code_backend": options.code_backend or "difflib"}
     chosen = {"question": options.question, **scoring, **lengths}
     departures = {name: value for name, value in chosen.items() if value not in (None, "seen", "difflib")}
-    for summary in session.run(Protocol(suite, {"question": options.question}, departures, scoring), tasks):
-        print("\nPredictions:")
-        for experiment in summary.study.experiments:
-            print(f"  {options.output_dir / suite.prediction_folder / experiment.name}")
+    session.run(Protocol(suite, {"question": options.question}, departures, scoring), tasks)
 
 
 def evaluate(parser: argparse.ArgumentParser) -> None:
@@ -111,44 +108,40 @@ def evaluate(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_evaluate)
 
 
-def _prediction_folders(root: Path, bench: str | None, name: str | None) -> dict["Suite", list[Path]]:
-    suites = [SUITES[bench or LONGBENCH.name]] if bench or name else SUITES.values()
-    found: dict[Suite, list[Path]] = {
-        suite: sorted({path.parent for path in (root / suite.prediction_folder).glob("*/*.json*")}) for suite in suites
-    }
-    if not any(found.values()):
-        raise UsageError(f"No predictions in {root.resolve()}: expected {next(iter(found)).prediction_folder}/<name>/.")
-    if name is None:
-        return found
-    [(suite, folders)] = found.items()
-    if chosen := [folder for folder in folders if folder.name == Path(name).name]:
-        return {suite: chosen}
-    raise unknown_name("experiment", name, (folder.name for folder in folders))
+def _prediction_folder(suite: "Suite", folder: Path) -> PredictionFolder:
+    tasks = {suite.prediction_file(task): task for task in suite.tasks}
+    paths = sorted(folder.glob("[!.]*.jsonl"))
+    for path in paths:
+        if path.name not in tasks:
+            raise UsageError(f"{path} is not named after a task of {suite.name}. Valid names: {', '.join(tasks)}.")
+    return PredictionFolder(suite, folder.name, folder, {tasks[path.name]: path for path in paths})
+
+
+def _prediction_folders(root: Path, bench: str | None, name: str | None) -> list[PredictionFolder]:
+    suites = [SUITES[bench or LONGBENCH.name]] if bench or name else list(SUITES.values())
+    found = [
+        (suite, folder)
+        for suite in suites
+        for folder in sorted({path.parent for path in (root / suite.prediction_folder).glob("*/*.jsonl")})
+    ]
+    if not found:
+        raise UsageError(f"No predictions in {root.resolve()}: expected {suites[0].prediction_folder}/<name>/.")
+    chosen = [(suite, folder) for suite, folder in found if name is None or folder.name == Path(name).name]
+    if not chosen:
+        raise unknown_name("experiment", name, (folder.name for _, folder in found))
+    return [_prediction_folder(suite, folder) for suite, folder in chosen]
 
 
 def _evaluate(options: argparse.Namespace) -> None:
-    from kv_lm_eval.report import print_tables, write_reports, write_table_json
-    from kv_lm_eval.runs.scoring import Scorer
-    from kv_lm_eval.runs.statistics import summarise
-    from kv_lm_eval.runs.store import Store
-    from longbench.predictions import official_result, read_predictions, write_results
+    from kv_lm_eval.report import write_reports
+    from kv_lm_eval.suites.rescoring import score_folders
 
-    root, output_dir = (
-        options.data_dir or options.output_dir or Path(),
-        options.output_dir or options.data_dir or Path(),
-    )
-    scoring = {"code_backend": options.code_backend} if options.code_backend else {}
+    root = options.data_dir or options.output_dir or Path()
+    output_dir = options.output_dir or root
     folders = _prediction_folders(root, options.bench, options.model)
-    studies = [study for suite in folders for study in read_predictions(suite, folders[suite], scoring)]
-    with Scorer(Store(output_dir)) as scorer:
-        scorer.score(studies)
-    summaries = [summarise(study) for study in studies]
-    for summary in summaries:
-        write_results(SUITES[summary.study.benchmark.name], summary, output_dir)
-    print_tables(summaries, options.tolerance)
-    if options.output_file:
-        write_table_json(summaries, options.output_file, options.tolerance)
+    scoring = {"code_backend": options.code_backend} if options.code_backend else {}
+    summaries = score_folders(folders, scoring, root, output_dir, options)
     if options.model:
-        print(json.dumps(official_result(next(iter(folders)), summaries[0], studies[0].experiments[0]), indent=4))
+        print((output_dir / folders[0].path.relative_to(root) / "result.json").read_text(encoding="utf-8"))
     else:
         write_reports(summaries, output_dir, options.tolerance)

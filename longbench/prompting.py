@@ -70,7 +70,11 @@ class Prompting:
             raise UsageError(f"--max_length {self.max_length} exceeds the model's {limit} positions.")
         max_length = self.max_length or official_max_length(self.suite, limit)
         prompts = [
-            replace(self._fit(samples.task, text, max_length, new_tokens), reference=reference)
+            replace(
+                self._fit(samples.task, text, max_length, new_tokens),
+                reference=reference,
+                evidence=reference.get("answers", ()),
+            )
             for text, reference in zip(samples.texts, samples.references, strict=True)
         ]
         own = self.suite.generation_options(samples.task, tokenizer, self.engine.resolve_options().eos_token_id)

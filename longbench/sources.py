@@ -6,8 +6,8 @@ from itertools import islice
 from pathlib import Path
 
 from kv_lm_eval.errors import UsageError
+from kv_lm_eval.runs.downloads import download_dataset_file
 from kv_lm_eval.runs.files import Row, checked_row, parse_json, read_jsonl
-from kv_lm_eval.runs.hub import download_dataset_file
 from longbench.suite import Suite
 
 Source = Path | zipfile.Path

@@ -1,14 +1,16 @@
 """What the four benchmarks of this package have in common."""
 
-from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from kv_lm_eval.runs.benchmark import Benchmark, Reference
-from kv_lm_eval.runs.files import Row, Schema
-from kv_lm_eval.runs.study import Study
+from kv_lm_eval.runs.files import Row, Schema, write_json
+from kv_lm_eval.runs.predictions import FileBenchmark
+from kv_lm_eval.runs.study import Experiment, Study
+
+if TYPE_CHECKING:
+    from kv_lm_eval.runs.statistics import Summary
 
 
 @dataclass(frozen=True)
@@ -18,35 +20,23 @@ class TaskSpec:
     chat: bool = True
 
 
-class Suite(Benchmark):
+class Suite(FileBenchmark):
     tasks: Mapping[str, TaskSpec]
     repository: ClassVar[str]  # on the Hugging Face hub
     archive: ClassVar[str | None] = None  # a zip file there that holds the tasks' files
     max_length: ClassVar[int | None] = None  # the official cap, where the model's own limit is higher
     row_schema: ClassVar[Schema]
-    prediction_folder: str
-    prediction_schema: ClassVar[Schema]
-    prediction_field: ClassVar[str]
+    default_scoring: ClassVar[Mapping[str, Any]] = {"code_backend": "difflib"}
 
     def data_files(self, task: str) -> Sequence[str]:
         """Names that the task's data may have. The first is the hub's."""
         return [f"{task}.jsonl"]
-
-    def prediction_file(self, task: str) -> str:
-        return f"{task}.jsonl"
 
     def template_fields(self, task: str, row: Row, where: str) -> Mapping[str, str]:
         return row
 
     def generation_options(self, task: str, tokenizer: Any, eos: Sequence[int]) -> dict[str, Any]:
         return {}
-
-    @abstractmethod
-    def references(self, task: str, rows: Sequence[tuple[str, Row]], predicted: bool) -> list[Reference]:
-        """What the metric needs of each (place, row): rows of data, or with `predicted`, of a prediction file."""
-
-    def prediction_row(self, output: str, reference: Reference) -> Row:
-        return {self.prediction_field: output, **reference}
 
     def official_result(self, scores: Mapping[str, float | None]) -> dict[str, Any]:
         """result.json, from the rounded score of each column."""
@@ -65,7 +55,11 @@ class Suite(Benchmark):
             notes.append(f"{truncated} prompts lost their middle to fit the length limit.")
         return notes
 
-    def export(self, study: Study, output_dir: Path) -> None:
-        from longbench.predictions import write_predictions
-
-        write_predictions(self, study, output_dir)
+    def write_scores(self, summary: "Summary", experiment: Experiment, files: Mapping[str, Path]) -> None:
+        cells = summary.cells[experiment.name]
+        scores = ((column, cells[column.name].score) for column in summary.columns.detailed)
+        result = self.official_result(
+            {column.name: score and round(score, column.decimals) for column, score in scores}
+        )
+        for folder in {path.parent for path in files.values()}:
+            write_json(folder / "result.json", result)

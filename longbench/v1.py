@@ -70,7 +70,6 @@ class LongBench(Suite):
     row_schema: ClassVar[Schema] = {"input": str, "context": str, "answers": list[str | int]}
     prediction_folder = "pred"
     prediction_schema: ClassVar[Schema] = {"pred": str, "answers": list[str | int]}
-    prediction_field = "pred"
 
     def generation_options(self, task: str, tokenizer: Any, eos: Sequence[int]) -> dict[str, Any]:
         if task != "samsum":

@@ -2,10 +2,14 @@
 
 import json
 from contextlib import contextmanager
+from pathlib import Path
 from unittest import mock
 
 from kv_lm_eval import Engine
 from kv_lm_eval.cli import main
+
+ROOT = Path(__file__).parents[1]
+PROSE = ROOT / "examples" / "haystack.txt"
 
 
 def kv_eval(*arguments):

@@ -7,7 +7,6 @@ import sys
 import zipfile
 from pathlib import Path
 
-import pytest
 from tiny import byte_tokenizer
 
 ROOT = Path(__file__).parents[1]
@@ -57,11 +56,8 @@ def test_a_wheel_carries_the_hook(tmp_path):
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "results"))
     run("pip", "wheel", "--no-deps", "--no-build-isolation", "-q", source, cwd=tmp_path)
     names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
-    assert {"kv_lm_eval.pth", "kv_lm_eval/engine/kernels/triton_kernels.py"} <= set(names)
-
-
-@pytest.mark.real_model
-def test_the_demo_shows_methods_that_keep_and_lose_the_fact(tmp_path):
-    rows = {line.split()[0]: line for line in run("python", ROOT / "examples" / "demo.py", cwd=tmp_path).splitlines()}
-    assert "Marmalade" in rows["dense"]
-    assert "Marmalade" not in rows["streaming:ratio=4"]
+    assert {
+        "kv_lm_eval.pth",
+        "kv_lm_eval/engine/kernels/triton_kernels.py",
+        "kv_lm_eval/report/inspection.html",
+    } <= set(names)

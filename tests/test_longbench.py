@@ -245,7 +245,7 @@ def test_data_comes_from_the_hubs_archive(folder, tmp_path, monkeypatch):
     with zipfile.ZipFile(tmp_path / "data.zip", "w") as archive:
         archive.writestr("data/qasper.jsonl", "\n".join(map(json.dumps, longbench_rows(3))))
     asked = []
-    download = lambda *names, repo_type: asked.append((*names, repo_type)) or str(tmp_path / "data.zip")  # noqa: E731
+    download = lambda *names, repo_type, revision: asked.append((*names, repo_type)) or str(tmp_path / "data.zip")  # noqa: E731
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     kv_eval("longbench", "--model", folder, "--tasks", " Qasper", "--output_dir", tmp_path, "--max_new_tokens", 2)
     assert asked == [("THUDM/LongBench", "data.zip", "dataset")]

@@ -1,10 +1,11 @@
 """Tiny random models, and references that share no code with the engine."""
 
 import random
+import string
 from contextlib import contextmanager
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 VOCABULARY = 260
@@ -59,6 +60,24 @@ def byte_tokenizer():
         "{% if add_generation_prompt %}[assistant]{% endif %}"
     )
     return wrapped
+
+
+def trained_tokenizer(kind, text):
+    """A small byte-level BPE, or a SentencePiece-style one, whose lone full stop differs from one in running text."""
+    tokenizer = Tokenizer(models.BPE(unk_token="<unk>"))
+    if kind == "bpe":
+        tokenizer.pre_tokenizer, tokenizer.decoder = (
+            pre_tokenizers.ByteLevel(add_prefix_space=False),
+            decoders.ByteLevel(),
+        )
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=kind == "sentencepiece")
+        tokenizer.decoder = decoders.Metaspace(prepend_scheme="first")
+    alphabet = pre_tokenizers.ByteLevel.alphabet() if kind == "bpe" else list(string.printable)
+    trainer = trainers.BpeTrainer(vocab_size=900, special_tokens=["<unk>", "<s>"], initial_alphabet=alphabet)
+    tokenizer.train_from_iterator([*text.splitlines(), *[" ."] * 9], trainer)
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", unk_token="<unk>")
 
 
 def tokens(count, seed=0):

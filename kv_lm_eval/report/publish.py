@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kv_lm_eval.report import tables, text
-from kv_lm_eval.runs.files import write_json, write_text
+from kv_lm_eval.runs.files import file_name, write_json, write_text
 from kv_lm_eval.runs.scoring import Scorer
 from kv_lm_eval.runs.statistics import Summary, summarise
 from kv_lm_eval.runs.study import load_studies
@@ -19,9 +19,9 @@ def report_store(scorer: Scorer, output_dir: Path, tolerance: float) -> list[Sum
     scorer.store.refresh()
     studies = load_studies(scorer.store)
     scorer.score(studies)
-    for study in studies:
-        study.benchmark.export(study, output_dir)
     summaries = [summarise(study) for study in studies]
+    for summary in summaries:
+        summary.study.benchmark.export(summary, output_dir)
     write_reports(summaries, output_dir, tolerance)
     return summaries
 
@@ -44,8 +44,9 @@ def write_reports(summaries: Sequence[Summary], output_dir: Path, tolerance: flo
                 write_text(output_dir / "tables" / f"{name}_{kind}.{suffix}", render(table))
         write_table_json(own, output_dir / "tables" / f"{name}.json", tolerance)
         for summary in own:
+            stem = f"{name}_{file_name(summary.study.name)}"
+            summary.study.benchmark.plot(summary, output_dir / "plots" / stem)
             if summary.by_method():
-                stem = f"{name}_{summary.study.name}"
                 plot_against_size(summary, [summary.columns.headline], output_dir / "plots" / f"{stem}.png")
                 if len(summary.columns.summary) > 2:
                     plot_against_size(summary, summary.columns.summary, output_dir / "plots" / f"{stem}_summary.png")
@@ -63,6 +64,7 @@ def write_table_json(summaries: Sequence[Summary], path: Path, tolerance: float)
                 "method": experiment.method,
                 "parameters": experiment.parameters,
                 "flags": summary.flags(experiment),
+                **summary.remarks(experiment),
                 "columns": {name: asdict(cell) for name, cell in summary.cells[experiment.name].items()},
             }
             for experiment in summary.study.experiments
@@ -98,5 +100,5 @@ def print_tables(summaries: Sequence[Summary], tolerance: float) -> None:
         if verdicts := tables.within_tolerance([summary], tolerance).rows:
             listed = "; ".join(f"{row['method']}: {row['highest within']}" for row in verdicts)
             print(tables.printable(f"\nMost compressed within {tolerance:g} of dense, interval included. {listed}."))
-        for note in study.benchmark.notes(study):
+        for note in summary.notes():
             print(tables.printable(note))

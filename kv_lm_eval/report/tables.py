@@ -91,11 +91,12 @@ def scores(summaries: Sequence[Summary], detailed: bool) -> Table:
     for summary, experiment in _each(summaries):
         cells = summary.cells[experiment.name]
         values = {name: cells[name].score if name in cells else None for name in names}
+        remarks = {} if detailed else summary.remarks(experiment)
         # Studies that share a table may have other tasks, and then their means do not compare.
         absent = dict.fromkeys(task for each in summaries for task in each.study.references)
         absent = dict.fromkeys(task for task in absent if task not in summary.study.references)
         flags = [summary.flags(experiment), f"missing: {', '.join(absent)}" if absent else ""]
-        rows.append(_identity(summary, experiment) | values | {"flags": "; ".join(filter(None, flags))})
+        rows.append(_identity(summary, experiment) | values | remarks | {"flags": "; ".join(filter(None, flags))})
     return Table(rows, _decimals(summaries))
 
 
@@ -128,7 +129,7 @@ def within_tolerance(summaries: Sequence[Summary], tolerance: float) -> Table:
         for family, experiments in summary.by_method().items():
             best = summary.most_compressed_within(experiments, tolerance)
             row = {"model": summary.study.model, "method": family, "paras": spelled(summary.study.protocol)}
-            found: dict[str, Any] = {"highest within": "none tested"}
+            found: dict[str, Any] = {"highest within": "none"}
             if best:
                 cell = summary.headline(best)
                 found = {"highest within": best.parameters.split()[0], "measured ratio": 1 / (cell.size or 1)}
@@ -160,7 +161,7 @@ def facts(summary: Summary) -> dict[str, Any]:
     study = summary.study
     return {
         "benchmark": study.benchmark.name,
-        "notes": study.benchmark.notes(study),
+        "notes": summary.notes(),
         "protocol": study.protocol,
         "scoring": {**study.scoring, "metric_version": study.benchmark.metric_version},
         "intervals": f"95%, paired percentile bootstrap, {RESAMPLES} resamples",

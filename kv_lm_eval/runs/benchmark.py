@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from kv_lm_eval.errors import unknown_name
 
 if TYPE_CHECKING:
+    from kv_lm_eval.runs.statistics import Summary
     from kv_lm_eval.runs.study import Study
 
 SampleId = tuple[str, int]  # the task, and the sample's place in it
@@ -57,8 +58,15 @@ class Benchmark(ABC):
         """What a reader must know before comparing the study with published numbers."""
         return []
 
-    def export(self, study: "Study", output_dir: Path) -> None:  # noqa: B027
+    def remarks(self, scores: Mapping[str, float | None], study: "Study") -> dict[str, Any]:
+        """More entries for a row of the summary table, from its score in each column."""
+        return {}
+
+    def export(self, summary: "Summary", output_dir: Path) -> None:  # noqa: B027
         """Writes the benchmark's own files."""
+
+    def plot(self, summary: "Summary", stem: Path) -> None:  # noqa: B027
+        """Draws the benchmark's own pictures, at paths that start with `stem`."""
 
 
 @dataclass(frozen=True)

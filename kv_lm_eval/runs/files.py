@@ -24,11 +24,20 @@ def file_name(text: str) -> str:
     return re.sub(r"[^\w.+-]+", "_", text).lstrip(".-")[:80] or "_"
 
 
-def parse_json(content: bytes, where: str) -> Any:
+def _decoded(content: bytes, where: str) -> str:
     try:
-        return json.loads(content.decode("utf-8-sig"))
+        return content.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise UsageError(f"{where} is not UTF-8. Save the file as UTF-8.") from None
+
+
+def read_text(path: Path) -> str:
+    return _decoded(path.read_bytes(), str(path)).replace("\r\n", "\n")
+
+
+def parse_json(content: bytes, where: str) -> Any:
+    try:
+        return json.loads(_decoded(content, where))
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}" if b"\n" in content.strip() else f"column {error.pos + 1}"
         raise UsageError(f"{where} is not valid JSON: {error.msg} ({place}).") from None
@@ -70,9 +79,16 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
+def _write_pieces(path: Path, pieces: Iterable[str]) -> None:
+    with (
+        replacing(path) as temporary,
+        temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        file.writelines(pieces)
+
+
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as temporary:
-        temporary.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+    _write_pieces(path, [text])
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -80,4 +96,4 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_jsonl(path: Path, rows: Iterable[Row]) -> None:
-    write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+    _write_pieces(path, (json.dumps(row, ensure_ascii=False) + "\n" for row in rows))

@@ -3,10 +3,13 @@
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.runs.benchmark import Reference
+
+if TYPE_CHECKING:
+    from kv_lm_eval.engine import Request
 
 # Some chat templates print today's date, which would change every prompt, and every result, daily.
 _FIXED_DATE = (
@@ -23,6 +26,12 @@ class Prompt:
     reference: Reference = field(default_factory=dict)  # what the metric needs, as JSON
     truncated: bool = False
     thinking: bool = False  # the prompt ends inside the model's reasoning
+    evidence: Sequence[str] = ()  # text that holds the answer; an inspection page marks it
+
+    def request(self) -> "Request":
+        from kv_lm_eval.engine import Request
+
+        return Request(self.tokens[: self.split], self.tokens[self.split :])
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from kv_lm_eval.runs.benchmark import Column, Columns
 from kv_lm_eval.runs.study import Experiment, Outcome, Study
 
 RESAMPLES = 2000
+_FEW_SAMPLES = 30
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,17 @@ class Summary:
 
     def headline(self, experiment: Experiment) -> Cell:
         return self.cells[experiment.name][self.columns.headline.name]
+
+    def notes(self) -> list[str]:
+        notes = self.study.benchmark.notes(self.study)
+        counts = [len(leaf.samples) for leaf in _leaves(self.columns.headline) if leaf.samples]
+        if self.by_method() and min(counts, default=0) < _FEW_SAMPLES:
+            notes.append(f"With fewer than {_FEW_SAMPLES} samples in a group, bootstrap intervals are too narrow.")
+        return notes
+
+    def remarks(self, experiment: Experiment) -> dict[str, Any]:
+        scores = {name: cell.score for name, cell in self.cells[experiment.name].items()}
+        return self.study.benchmark.remarks(scores, self.study)
 
     def flags(self, experiment: Experiment) -> str:
         """What is wrong with a row, or nothing."""

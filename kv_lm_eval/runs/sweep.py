@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from kv_lm_eval.engine import Engine, Generation, Request
+from kv_lm_eval.engine import Engine, Generation
 from kv_lm_eval.engine.batching import chunked
 from kv_lm_eval.methods import Setting
 from kv_lm_eval.runs.benchmark import Protocol
@@ -109,8 +109,7 @@ class Sweep:
             self.scorer.submit(protocol.benchmark, job.task, [output], job.prompt.reference, protocol.scoring)
             bar.update(len(job))
 
-        prompts = [job.prompt for job in jobs]
-        requests = [Request(prompt.tokens[: prompt.split], prompt.tokens[prompt.split :]) for prompt in prompts]
+        requests = [job.prompt.request() for job in jobs]
         self.engine.generate(requests, [self.settings[place] for place in missing], on_result=keep, **options)
 
 

@@ -1,6 +1,7 @@
 """The one definition of each option that commands share. Importing it loads nothing heavy."""
 
 import argparse
+import logging
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any
@@ -49,9 +50,26 @@ def add_report_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tolerance", type=at_least_zero, default=1.0, help="acceptable loss, in points (default: 1)")
 
 
-def add_sweep_options(parser: argparse.ArgumentParser, output_dir: str, methods: str = DEFAULT_METHODS) -> None:
+def add_model_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", "--model_name", help=f"a hub id or a folder (default: {DEFAULT_MODEL})")
+
+
+def model_name(options: argparse.Namespace) -> str:
+    if options.model is None:
+        logging.getLogger(__name__).info("No --model given, so it is %s.", DEFAULT_MODEL)
+    return options.model or DEFAULT_MODEL
+
+
+def add_seed_option(parser: argparse.ArgumentParser, seed: int) -> None:
+    parser.add_argument("--seed", type=typed(NonNegativeInt), default=seed, help=f"default: {seed}")
+    parser.set_defaults(default_seed=seed)
+
+
+def add_sweep_options(
+    parser: argparse.ArgumentParser, output_dir: str, methods: str = DEFAULT_METHODS, seed: int = 0
+) -> None:
     add = parser.add_argument
-    add("--model", "--model_name", help=f"a hub id or a folder (default: {DEFAULT_MODEL})")
+    add_model_option(parser)
     add("--methods", "--method", type=listed(), default=methods, help=f"as in h2o,snapkv:kernel=5 (default: {methods})")
     sizes = parser.add_mutually_exclusive_group()
     ratios = "--ratios", "--ratio", "--compression_ratios", "--compression_ratio"
@@ -63,15 +81,27 @@ def add_sweep_options(parser: argparse.ArgumentParser, output_dir: str, methods:
     add("--limit", type=typed(PositiveInt), help="take only the first samples of each task")
     add("--device", help="default: a GPU if there is one")
     add("--dtype", choices=["auto", "float32", "bfloat16", "float16"], help="default: float32 on a CPU, else auto")
-    add("--seed", type=typed(NonNegativeInt), default=0, help="default: 0")
+    add_seed_option(parser, seed)
     add("--output_dir", type=Path, default=Path(output_dir), help=f"a rerun there resumes (default: {output_dir})")
     add_report_options(parser)
 
 
-def add_question_option(parser: argparse.ArgumentParser) -> None:
+def add_generation_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--inspect",
+        type=typed(NonNegativeInt),
+        metavar="N",
+        help="write a page on what each setting keeps of sample N (from 0) of each task, in place of the run",
+    )
     parser.add_argument(
         "--question",
         choices=["seen", "unseen"],
         default="seen",
         help="whether the method sees the question, or it is fed after compression (default: seen)",
     )
+
+
+def question_protocol(options: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A Protocol's `shown` and `departures`."""
+    shown = {"question": options.question}
+    return shown, {} if options.question == "seen" else shown

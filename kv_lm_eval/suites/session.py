@@ -5,18 +5,21 @@ import logging
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kv_lm_eval import DEFAULT_MODEL
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods import DENSE, Compressor, Setting, method_class
 from kv_lm_eval.methods.setting import SIZES, split_setting
 from kv_lm_eval.report import print_tables, report_store, write_table_json
+from kv_lm_eval.runs.files import file_name
+from kv_lm_eval.runs.predictions import FileBenchmark
 from kv_lm_eval.runs.prompts import Task
 from kv_lm_eval.runs.scoring import Scorer
 from kv_lm_eval.runs.statistics import Summary, summarise
 from kv_lm_eval.runs.store import Store
 from kv_lm_eval.runs.study import load_studies
+from kv_lm_eval.suites.options import model_name
 
 if TYPE_CHECKING:
     from kv_lm_eval.engine import Engine
@@ -62,9 +65,34 @@ class Session:
     def engine(self) -> "Engine":
         from kv_lm_eval.engine import Engine
 
-        if self.options.model is None:
-            logger.info("No --model given, so %s runs.", DEFAULT_MODEL)
-        return Engine(self.options.model or DEFAULT_MODEL, device=self.options.device, dtype=self.options.dtype)
+        return Engine(model_name(self.options), device=self.options.device, dtype=self.options.dtype)
+
+    def fitting_lengths(self, given: Sequence[int] | None, defaults: Sequence[int]) -> list[int]:
+        """Lengths beyond the model's positions are refused if asked for, and skipped if they are defaults."""
+        limit = self.engine.anatomy.max_length
+        lengths = sorted(given or defaults)
+        beyond = [length for length in lengths if limit and length > limit]
+        if beyond and (given or beyond == lengths):
+            raise UsageError(
+                f"The model has {limit} positions, so it cannot run at {beyond}. Give other --context_lengths."
+            )
+        if beyond:
+            logger.warning("Skipping %d lengths beyond the model's %d positions: %s.", len(beyond), limit, beyond)
+        return lengths[: len(lengths) - len(beyond)]
+
+    def inspect(self, task: Task, index: int, path: Path) -> None:
+        from kv_lm_eval.report.inspection import write_inspection
+
+        if index >= len(task.prompts):
+            raise UsageError(f"{task.name} has no sample {index}: it has {len(task.prompts)}.")
+        prompt, engine = task.prompts[index], self.engine
+        request = prompt.request()
+        [answers] = engine.generate([request], self.settings, **task.options, seed=self.options.seed)
+        [kept] = engine.kept_positions([request], self.settings[1:])
+        title = f"{engine.model.name_or_path}: {task.name}, sample {index}"
+        layers = engine.anatomy.compressed
+        write_inspection(path, title, prompt, engine.tokenizer, list(map(str, self.settings)), answers, kept, layers)
+        print(path)
 
     def run(self, protocol: "Protocol", tasks: Sequence[Task]) -> list[Summary]:
         """Runs what is missing, reports on the whole folder, and prints and returns this run's part."""
@@ -72,7 +100,15 @@ class Session:
         from kv_lm_eval.runs.sweep import Sweep
 
         options = self.options
-        seeded: dict[str, Any] = {"seed": options.seed} if options.seed else {}
+        if getattr(options, "inspect", None) is not None:
+            for task in tasks:
+                self.inspect(
+                    task,
+                    options.inspect,
+                    options.output_dir / "inspect" / f"{file_name(task.name)}_{options.inspect}.html",
+                )
+            return []
+        seeded: dict[str, Any] = {"seed": options.seed} if options.seed != options.default_seed else {}
         protocol = replace(protocol, departures={**protocol.departures, **seeded})
         with Scorer(self.store) as scorer:
             model = model_identity(self.engine.model, self.engine.tokenizer)
@@ -84,5 +120,9 @@ class Session:
             if options.output_file:
                 write_table_json(summaries, options.output_file, options.tolerance)
             report_store(scorer, options.output_dir, options.tolerance)
+        if isinstance(protocol.benchmark, FileBenchmark):
+            print("\nPredictions:")
+            for experiment in summaries[0].study.experiments:
+                print(f"  {options.output_dir / protocol.benchmark.prediction_folder / experiment.name}")
         logger.info("Workbooks, tables and plots are in %s.", options.output_dir.resolve())
         return summaries

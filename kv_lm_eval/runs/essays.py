@@ -1,0 +1,40 @@
+"""Prose for haystacks: Paul Graham's essays, or the user's own text."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from kv_lm_eval.errors import UsageError
+from kv_lm_eval.runs.downloads import fetching
+from kv_lm_eval.runs.files import checked_row, parse_json, read_text
+
+OFFICIAL_FILE = "PaulGrahamEssays.json"  # what RULER's download script writes
+HUB_COPY = "baber/paul_graham_essays"  # the copy that lm-eval's RULER tasks use
+_REMEDY = f"Give --data_dir a folder that holds {OFFICIAL_FILE}, or .txt files in it or in its folder 'essays'."
+
+
+@dataclass(frozen=True)
+class Prose:
+    text: str
+    label: str
+    substitute: bool = False  # not known to be the benchmark's own text
+
+
+def load_essays(place: Path | None) -> Prose:
+    """From the hub, a folder, or one text file."""
+    if place is None:
+        from datasets import load_dataset
+
+        with fetching(f"the essays from the data set {HUB_COPY}", _REMEDY):
+            return Prose(" ".join(load_dataset(HUB_COPY, split="train")["text"]), HUB_COPY)
+    if (path := place / OFFICIAL_FILE).is_file():
+        row = checked_row(parse_json(path.read_bytes(), str(path)), {"text": str}, str(path))
+        prose = Prose(row["text"], OFFICIAL_FILE)
+    else:
+        paths = (
+            [place] if place.is_file() else sorted(place.glob("essays/[!.]*.txt")) or sorted(place.glob("[!.]*.txt"))
+        )
+        label = place.name if place.is_file() else f"{len(paths)} local text files"
+        prose = Prose("\n".join(map(read_text, paths)), label, substitute=True)
+    if not prose.text.strip():
+        raise UsageError(f"{place} holds no essays. {_REMEDY}")
+    return prose

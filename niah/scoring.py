@@ -38,7 +38,6 @@ def _rouge(means: Any) -> Any:
 
 class Niah(Benchmark):
     name = "niah"
-    unit = "word recall"
 
     def score(self, task: str, output: str, reference: Reference, options: Mapping[str, Any]) -> list[float]:
         from rouge_score.rouge_scorer import RougeScorer

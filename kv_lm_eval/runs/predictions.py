@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.runs.benchmark import Benchmark, Reference
 from kv_lm_eval.runs.files import Row, Schema, checked_row, digest, parse_json, read_jsonl, write_jsonl
-from kv_lm_eval.runs.study import Experiment, Outcome, Study
+from kv_lm_eval.runs.study import Experiment, Outcome, Study, in_table_order
 
 if TYPE_CHECKING:
     from kv_lm_eval.runs.statistics import Summary
@@ -127,7 +127,7 @@ def read_predictions(folders: Iterable[PredictionFolder], scoring: Mapping[str, 
     studies: list[Study] = []
     for study in (folder.read() for folder in folders):
         if mate := next((each for each in studies if _same_run(each, study)), None):
-            mate.experiments = sorted(mate.experiments + study.experiments, key=_table_order)
+            mate.experiments = in_table_order(mate.experiments + study.experiments)
             mate.references |= study.references
         else:
             studies.append(study)
@@ -140,8 +140,3 @@ def _same_run(first: Study, second: Study) -> bool:
     same_facts = all(getattr(first, name) == getattr(second, name) for name in ("benchmark", "name", "provenance"))
     same_samples = all(first.references.get(task, own) == own for task, own in second.references.items())
     return bool(first.provenance) and same_facts and same_samples
-
-
-def _table_order(experiment: Experiment) -> tuple[Any, ...]:
-    size = experiment.setting.get("ratio") or -(experiment.setting.get("budget") or 0)
-    return experiment.method != "dense", experiment.method, size

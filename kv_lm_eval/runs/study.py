@@ -51,6 +51,16 @@ class Study:
         return next((experiment for experiment in self.experiments if experiment.method == "dense"), None)
 
 
+def in_table_order(experiments: Iterable[Experiment]) -> list[Experiment]:
+    """Dense first, then each method from its mildest size."""
+
+    def place(experiment: Experiment) -> tuple[Any, ...]:
+        size = experiment.setting.get("ratio") or -(experiment.setting.get("budget") or 0)
+        return experiment.method != "dense", experiment.method, experiment.parameters.split()[1:], size
+
+    return sorted(experiments, key=place)
+
+
 def result_key(request: str, setting: Mapping[str, Any]) -> str:
     return f"{request}-{setting['key']}"
 
@@ -126,6 +136,7 @@ def _join(store: Store, plans: list[Mapping[str, Any]], model: str, mark: str) -
                 if result := results.get(result_key(sample["request"], setting)):
                     experiment.outcomes[task, index] = outcome_of(result, sample["thinking"])
         study.experiments.append(experiment)
+    study.experiments = in_table_order(study.experiments)
     return study
 
 

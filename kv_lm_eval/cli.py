@@ -4,15 +4,12 @@ import argparse
 import inspect
 import logging
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
-from importlib.metadata import entry_points
 from pathlib import Path
 
 from kv_lm_eval.errors import UsageError
-from kv_lm_eval.suites.options import add_report_options
-
-Command = Callable[[argparse.ArgumentParser], None]  # adds its options, and sets `run`; its docstring is its help
+from kv_lm_eval.suites.options import Command, add_report_options, installed_commands
 
 
 def methods(parser: argparse.ArgumentParser) -> None:
@@ -20,13 +17,19 @@ def methods(parser: argparse.ArgumentParser) -> None:
 
     def run(_: argparse.Namespace) -> None:
         from kv_lm_eval.methods import registered_methods
+        from kv_lm_eval.methods.setting import spelling
 
+        unset = {"online": False, "decode_interval": None, "prefill_chunk": None, "rerotate": False, "skip_layers": ()}
         for name, method in registered_methods().items():
-            defaults = [f"{key}={'auto' if value is None else value}" for key, value in asdict(method()).items()]
             print(f"{name}\n    {inspect.cleandoc(method.__doc__ or '').splitlines()[0]}")
-            if defaults:
-                print(f"    {'  '.join(defaults)}")
-        print("\nEvery method but dense takes ratio (4 keeps a quarter) or budget (entries per layer and KV head).")
+            values = {key: value for key, value in asdict(method()).items() if (key, value) not in unset.items()}
+            if values:
+                listed = (f"{key}={'auto' if value is None else spelling(value)}" for key, value in values.items())
+                print(f"    {'  '.join(listed)}{'  (has an online form)' * getattr(method, 'has_online_form', False)}")
+        print(
+            "\nEvery method but dense takes ratio (4 keeps a quarter) or budget (entries per layer and KV head), and "
+            "rerotate and skip_layers.\nThose with an online form also take online, decode_interval and prefill_chunk."
+        )
 
     parser.set_defaults(run=run)
 
@@ -84,5 +87,4 @@ def run_command(command: Command, arguments: Sequence[str] | None = None) -> int
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    added = {entry.name: entry.load() for entry in entry_points(group="kv_lm_eval.commands")}
-    return run_command(with_commands(added | {"methods": methods, "report": report}), arguments)
+    return run_command(with_commands(installed_commands() | {"methods": methods, "report": report}), arguments)

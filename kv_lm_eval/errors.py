@@ -8,6 +8,10 @@ class UsageError(ValueError):
     """Bad input. The message names the cause, and the command line prints it without a traceback."""
 
 
+class MissingDataError(UsageError):
+    """A data folder lacks a file."""
+
+
 class UnsupportedModelError(UsageError):
     """The engine cannot run this model exactly."""
 
@@ -17,8 +21,9 @@ class NonFiniteLogitsError(UsageError):
         super().__init__(f"The model gave non-finite logits under {setting}. Try dtype bfloat16 or float32.")
 
 
-def unknown_name(kind: str, name: object, choices: Iterable[str]) -> UsageError:
+def unknown_name(kind: str, name: object, choices: Iterable[str], where: str = "") -> UsageError:
+    """`where` points to a list of choices too long to print."""
     choices = list(choices)
     close = difflib.get_close_matches(str(name), choices, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
-    return UsageError(f"Unknown {kind} {name!r}.{hint} Valid choices: {', '.join(choices)}.")
+    return UsageError(f"Unknown {kind} {name!r}.{hint} Valid choices: {where or ', '.join(choices)}.")

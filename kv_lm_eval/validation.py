@@ -36,6 +36,8 @@ def converted(name: str, value: Any, hint: Any) -> Any:
     elif origin is Literal:
         require(value in arguments, " or ".join(arguments))
     elif origin is tuple:  # one item stands for a list of one
+        if arguments[0] is not str and (value is None or isinstance(value, str)):  # as in 0+1, or none
+            value = [] if str(value).strip().lower() in ("", "none") else str(value).split("+")
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(converted(name, item, arguments[0]) for item in items)
     elif hint is bool:

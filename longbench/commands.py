@@ -69,12 +69,13 @@ def _sources(suite: "Suite", options: argparse.Namespace) -> dict[str, "Source"]
     ]
     tasks = chosen_names(f"task of {suite.name}", given or suite.tasks, suite.tasks)
     sources = {task: find_source(suite, task, options.data_dir) for task in tasks}
-    missing = [suite.data_files(task)[0] for task, source in sources.items() if source is None]
+    found = {task: source for task, source in sources.items() if source is not None and source.is_file()}
+    missing = [suite.data_files(task)[0] for task in tasks if task not in found]
     if missing and (given or len(missing) == len(tasks)):
         raise UsageError(f"{options.data_dir or suite.repository} has no {', '.join(missing)}.")
     if missing:
         logger.warning("%s has no %s, so these tasks are left out.", options.data_dir, ", ".join(missing))
-    return {task: source for task, source in sources.items() if source is not None}
+    return found
 
 
 def _run(options: argparse.Namespace) -> None:

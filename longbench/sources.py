@@ -2,35 +2,25 @@
 
 import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from kv_lm_eval.errors import UsageError
-from kv_lm_eval.runs.downloads import download_dataset_file
-from kv_lm_eval.runs.files import Row, checked_row, parse_json, read_jsonl
+from kv_lm_eval.errors import MissingDataError, UsageError
+from kv_lm_eval.runs.files import Row, checked_row, find_data, parse_json, read_jsonl
 from longbench.suite import Suite
 
 Source = Path | zipfile.Path
 
 
-def _folders(data_dir: Path, archive: str | None) -> list[Source]:
-    """The folder itself, and the `data` folder that the hub's archive unpacks to, whether unpacked or not."""
-    folders: list[Source] = [data_dir, data_dir / "data"]
-    if archive and (data_dir / archive).is_file():
-        if not zipfile.is_zipfile(data_dir / archive):
-            raise UsageError(f"{data_dir / archive} is not a zip file.")
-        folders.append(zipfile.Path(data_dir / archive, "data/"))
-    return folders
-
-
 def find_source(suite: Suite, task: str, data_dir: Path | None) -> Source | None:
     names = suite.data_files(task)
     if data_dir is None:
-        data_dir = download_dataset_file(suite.repository, suite.archive or names[0]).parent
-    elif not data_dir.is_dir():
-        raise UsageError(f"--data_dir {data_dir} is not a folder.")
-    paths = (folder / name for folder in _folders(data_dir, suite.archive) for name in names)
-    return next((path for path in paths if path.is_file()), None)
+        return suite.download(names[0])
+    with suppress(MissingDataError):
+        return find_data(data_dir, names, task)
+    archive = data_dir / "data.zip"
+    return zipfile.Path(archive, f"data/{names[0]}") if zipfile.is_zipfile(archive) else None
 
 
 def read_rows(suite: Suite, source: Source, limit: int | None = None) -> Iterator[tuple[str, Row]]:

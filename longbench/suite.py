@@ -1,10 +1,12 @@
 """What the four benchmarks of this package have in common."""
 
+import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from kv_lm_eval.runs.downloads import download_dataset_file
 from kv_lm_eval.runs.files import Row, Schema, write_json
 from kv_lm_eval.runs.predictions import FileBenchmark
 from kv_lm_eval.runs.study import Experiment, Study
@@ -23,10 +25,12 @@ class TaskSpec:
 class Suite(FileBenchmark):
     tasks: Mapping[str, TaskSpec]
     repository: ClassVar[str]  # on the Hugging Face hub
-    archive: ClassVar[str | None] = None  # a zip file there that holds the tasks' files
     max_length: ClassVar[int | None] = None  # the official cap, where the model's own limit is higher
     row_schema: ClassVar[Schema]
     default_scoring: ClassVar[Mapping[str, Any]] = {"code_backend": "difflib"}
+
+    def download(self, name: str) -> Path | zipfile.Path:
+        return download_dataset_file(self.repository, name)
 
     def data_files(self, task: str) -> Sequence[str]:
         """Names that the task's data may have. The first is the hub's."""

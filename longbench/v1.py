@@ -1,11 +1,13 @@
 """LongBench and LongBench-E (Bai et al., 2024)."""
 
+import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.runs.benchmark import Column, Columns, Reference, task_column
+from kv_lm_eval.runs.downloads import longbench_file
 from kv_lm_eval.runs.files import Row, Schema, checked_row
 from longbench import metrics, templates
 from longbench.suite import Suite, TaskSpec
@@ -66,10 +68,12 @@ class LongBench(Suite):
     name = "longbench"
     tasks = _specs(list(TASKS))
     repository = "THUDM/LongBench"
-    archive = "data.zip"
     row_schema: ClassVar[Schema] = {"input": str, "context": str, "answers": list[str | int]}
     prediction_folder = "pred"
     prediction_schema: ClassVar[Schema] = {"pred": str, "answers": list[str | int]}
+
+    def download(self, name: str) -> zipfile.Path:
+        return longbench_file(name)
 
     def generation_options(self, task: str, tokenizer: Any, eos: Sequence[int]) -> dict[str, Any]:
         if task != "samsum":

@@ -10,7 +10,7 @@ from typing import Any
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.runs.downloads import download_dataset_file, download_url
 from kv_lm_eval.runs.essays import Prose, load_essays
-from kv_lm_eval.runs.files import parse_json
+from kv_lm_eval.runs.files import find_data, parse_json
 
 # The addresses in NVIDIA's download scripts.
 SQUAD_URL = "https://rajpurkar.github.io/SQuAD-explorer/dataset/dev-v2.0.json"
@@ -70,15 +70,7 @@ class Corpora:
         self.sentences = cache(self._sentences)
 
     def _load(self, title: str, names: Sequence[str], download: Callable[[], Path], parse: Callable[[Any], Any]) -> Any:
-        if self.data_dir is None:
-            path = download()
-        else:
-            found = [path for name in names for pattern in (name, f"*/{name}") for path in self.data_dir.glob(pattern)]
-            if not found:
-                raise UsageError(
-                    f"{self.data_dir} lacks {title}. Add it as {names[0]}, or leave out --data_dir to download it."
-                )
-            path = found[0]
+        path = download() if self.data_dir is None else find_data(self.data_dir, names, title)
         content = parse_json(path.read_bytes(), str(path))
         try:
             return parse(content)

@@ -9,6 +9,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import CachingLM
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
+from lm_eval.utils import simple_parse_args_string
 from tiny import byte_tokenizer, close, masked_logprobs, stock_logprobs, tiny_model
 
 from kv_lm_eval import Request
@@ -70,6 +71,13 @@ def test_a_rolling_window_is_scored_densely_up_to_its_split_and_compressed_after
     assert (measured(model)["scored_after_compression"], measured(model)["kept_fraction"]) == (0.75, 0.25)
 
 
+def test_online_every_token_of_a_rolling_window_follows_a_cut(llama):
+    model = wrapped(llama, **simple_parse_args_string("method=keep_low,budget=8,online=true,skip_layers=0+2"))
+    ask(model, "loglikelihood_rolling", [("x" * 49,)])
+    assert measured(model)["scored_after_compression"] == 1
+    assert measured(model)["mean_kept_entries"] == (50 + 8 + 50) / 3
+
+
 def test_results_record_the_setting_and_what_was_measured(llama):
     model = wrapped(llama, method="snapkv", ratio="4", pool_size=5)
     ask(model, "loglikelihood", [("x" * 400, "a"), ("y" * 40, "b")])
@@ -83,6 +91,11 @@ def test_results_record_the_setting_and_what_was_measured(llama):
         "num_recent": 32,
         "kernel": 5,
         "pool": "max",
+        "online": False,
+        "decode_interval": None,
+        "prefill_chunk": None,
+        "rerotate": False,
+        "skip_layers": (),
     }
     sizes = record["measured"]["by_task"]["story"]
     assert (sizes["kept_fraction"], sizes["shrunk_share"], sizes["mean_bytes"]) == (0.25, 0.5, 55 * 3 * 2 * 2 * 8 * 4)

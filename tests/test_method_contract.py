@@ -16,7 +16,7 @@ def name(request):
 
 def sized(name, **size):
     compresses = issubclass(registered_methods()[name], Compressor)
-    return Setting.create(name, **(size if compresses else {}))
+    return Setting.create(name, **({"skip_layers": ()} | size if compresses else {}))
 
 
 def expected_kept(setting, length, budget):
@@ -55,7 +55,7 @@ def test_eviction_equals_masking_and_merging_does_not(engine, name, budget):
     setting, request = sized(name, budget=budget), Request(tokens(65), tokens(5))
     [[kept]], [[score]] = engine.kept_positions([request], [setting]), engine.score([request], [setting])
     masked = masked_logprobs(engine.model, kept, request.context, request.tail)
-    if isinstance(setting.method, Eviction) or name in ("dense", "streaming"):
+    if isinstance(setting.method, Eviction) or name == "dense":
         close(score.token_logprobs, masked)
     else:
         assert score.token_logprobs != pytest.approx(masked, abs=1e-2)

@@ -14,7 +14,7 @@ from kv_lm_eval.methods import Budget, Layer
 
 def compress(text, scores=None, keys=None):
     keys = torch.zeros(1, 1, len(scores), 2) if keys is None else keys
-    layer = Layer(keys, -keys, lambda last: torch.tensor([[scores]]).float())
+    layer = Layer(keys, -keys, lambda last: torch.tensor([[scores]]).float(), lambda: torch.rand(keys.shape[:3]))
     setting = Setting.parse(text)
     return setting.method.compress(layer, setting.allot(layer.length, 1)[0])
 

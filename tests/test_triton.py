@@ -12,7 +12,7 @@ from tiny import close, tiny_model, tokens
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kv_lm_eval import Engine, Request, Setting
-from kv_lm_eval.engine import decoding
+from kv_lm_eval.engine import memories
 from kv_lm_eval.engine.kernels import AttentionRule, choose_backend
 from kv_lm_eval.errors import UnsupportedModelError
 
@@ -90,9 +90,9 @@ def test_a_decode_step_can_be_replayed_as_a_graph(monkeypatch):
 
         return run
 
-    runtime = decoding.Runtime
+    runtime = memories.Runtime
     monkeypatch.setattr("kv_lm_eval.engine.api.Runtime", lambda *parts: runtime(*parts[:-1], graphs=True))
-    monkeypatch.setattr(decoding, "GraphedStep", recorded)
+    monkeypatch.setattr(memories, "GraphedStep", recorded)
     engine = Engine(tiny_model("llama", num_hidden_layers=1).to(DEVICE), backend="triton")
     engine.generate([Request(tokens(20))], ["dense", "tova:ratio=2"], max_new_tokens=8, eos_token_id=[])
     assert traces == [traces[0]] * 8

@@ -6,6 +6,9 @@ from functools import cached_property
 
 import torch
 
+from kv_lm_eval.engine.results import CacheSize
+from kv_lm_eval.engine.rotation import Rotation
+from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods import Budget, Setting
 
 POSITION_DTYPE = torch.int32
@@ -20,6 +23,7 @@ class LayerShape:
     softcap: float | None
     dtype: torch.dtype
     device: torch.device
+    rotation: Rotation | None = None  # None where positions are not just a rotation of the keys
 
     def visible(self, length: int) -> int:
         """How many of a context's entries the next token can still see."""
@@ -54,6 +58,7 @@ class Anatomy:
     vocabulary: int
     max_length: int | None  # positions the model may be given
     rope_switch: int | None  # LongRoPE: a pass with more positions than this uses other frequencies
+    plain_head: bool = False  # logits are the head's output as it is
 
     @cached_property
     def compressed(self) -> list[int]:
@@ -65,12 +70,27 @@ class Anatomy:
     def devices(self) -> set[torch.device]:
         return {layer.device for layer in self.layers}
 
+    def cut_layers(self, setting: Setting) -> list[int]:
+        return [index for index in self.compressed if index not in getattr(setting.method, "skip_layers", ())]
+
+    def check(self, setting: Setting) -> None:
+        method, cut = setting.method, [self.layers[index] for index in self.cut_layers(setting)]
+        if max(getattr(method, "skip_layers", ()), default=0) >= len(self.layers) or not cut:
+            raise UsageError(
+                f"{setting}: skip_layers must lie below the model's {len(self.layers)}, and leave one to cut."
+            )
+        if getattr(method, "rerotate", False) and not all(layer.rotation for layer in cut):
+            raise UsageError(f"{setting}: rerotate needs RoPE whose frequencies do not change with length.")
+        if (setting.online or getattr(method, "prefill_chunk", None)) and len({layer.window for layer in cut}) > 1:
+            raise UsageError(f"{setting}: cutting while feeding needs one window size in all layers that are cut.")
+
     def allot(self, setting: Setting, length: int) -> Allotment:
         lengths = [layer.visible(length) for layer in self.layers]
-        plans = {visible: setting.allot(visible, len(self.compressed)) for visible in set(lengths)}
+        cut = self.cut_layers(setting)
+        plans = {visible: setting.allot(visible, len(cut)) for visible in set(lengths)}
         budgets: list[Budget | None] = [None] * len(lengths)
         shrunk = False
-        for rank, index in enumerate(self.compressed):
+        for rank, index in enumerate(cut):
             if plan := plans[lengths[index]]:
                 shrunk |= plan[rank].shrunk
                 if plan[rank].total < lengths[index]:
@@ -79,3 +99,20 @@ class Anatomy:
 
     def bytes_for(self, lengths: Sequence[int]) -> int:
         return sum(length * layer.token_bytes for length, layer in zip(lengths, self.layers, strict=True))
+
+    def stream_bytes(self, setting: Setting, length: int) -> int:
+        """The most that an online row's private cache holds while it grows to `length` tokens."""
+        spare = getattr(setting.method, "decode_interval", None) or 0
+        return self.bytes_for([min(length, kept + spare) for kept in self.allot(setting, length).lengths])
+
+    def size(self, held: Sequence[int], length: int, shrunk: bool) -> CacheSize:
+        """Of a cache that holds these entries per KV head and layer, after `length` tokens."""
+        visible = [layer.visible(length) for layer in self.layers]
+        return CacheSize(
+            seen=sum(visible[index] for index in self.compressed) / len(self.compressed),
+            kept=sum(held[index] for index in self.compressed) / len(self.compressed),
+            bytes=self.bytes_for(held),
+            dense_bytes=self.bytes_for(visible),
+            position_bytes=sum(count * layer.position_bytes for count, layer in zip(held, self.layers, strict=True)),
+            shrunk=shrunk,
+        )

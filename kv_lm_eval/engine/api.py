@@ -21,7 +21,7 @@ from kv_lm_eval.engine.requests import Encoded, Request, encode
 from kv_lm_eval.engine.results import Generation, Score
 from kv_lm_eval.engine.routing import IMPLEMENTATION, RoutedModel, using_attention
 from kv_lm_eval.engine.runtime import Runtime
-from kv_lm_eval.engine.scoring import score_batch
+from kv_lm_eval.engine.scoring import compare_batch, score_batch
 from kv_lm_eval.engine.stopping import Stopping
 from kv_lm_eval.errors import UnsupportedModelError, UsageError
 from kv_lm_eval.methods import DENSE, Setting
@@ -36,7 +36,8 @@ class Engine:
 
     `model` is a hub id, a folder, or a loaded model, which is left as it was found; `device` and `dtype` apply only
     when the engine loads it. `max_length` replaces the position limit in the model's config. Batches are sized from
-    free memory, unless `max_rows` or `max_cache_bytes` caps them.
+    free memory, unless `max_rows` or `max_cache_bytes` caps them. `one_batch` runs each call as a single batch, for
+    timing, whether it fits or not.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class Engine:
         max_length: int | None = None,
         max_rows: int | None = None,
         max_cache_bytes: int | None = None,
+        one_batch: bool = False,
         backend: str = "auto",
     ) -> None:
         for name, limit in {"max_length": max_length, "max_rows": max_rows, "max_cache_bytes": max_cache_bytes}.items():
@@ -64,25 +66,35 @@ class Engine:
             )
         self.model, self.tokenizer = model, tokenizer
         self._autocast, self._max_rows, self._max_cache_bytes = autocast, max_rows, max_cache_bytes
+        self._one_batch = one_batch
         with refusing_by_name(model), self._inference():
             probe = Probe.run(model)
             self.anatomy = examine(model, probe, max_length)
         self._backend = choose_backend(backend, self.anatomy.devices)
         with refusing_by_name(model):
             verify_backend(self._backend, self.anatomy)
-            trial = self._run(self._encode(probe.requests), [DENSE], score_batch, None, None)
+            trial = self._run(self._encode(probe.requests), [DENSE], score_batch, None, None, 0)
             probe.compare([scores[0].token_logprobs for scores in trial])
 
     def score(
-        self, requests: Requests, settings: Settings, *, on_result: Callable[[int, int, Score], None] | None = None
+        self,
+        requests: Requests,
+        settings: Settings,
+        *,
+        compare: bool = False,
+        seed: int = 0,
+        on_result: Callable[[int, int, Score], None] | None = None,
     ) -> list[list[Score]]:
-        """The log-probabilities of each request's tail. `on_result(request, setting, score)` hears of each at once."""
-        encoded = self._encode(requests)
+        """The log-probabilities of each request's tail. `on_result(request, setting, score)` hears of each at once.
+
+        `compare` also measures each setting's distance from dense. `seed` is for methods that draw random numbers.
+        """
+        encoded, parsed = self._encode(requests), self._parse(settings)
         for index, request in enumerate(encoded):
             if len(request.fed) < 2:
                 raise UsageError(f"Request {index} has no tail to score.")
-            self._check_length(index, len(request) - 1)
-        return self._run(encoded, settings, score_batch, None, on_result)
+            self._check_length(index, request, len(request) - 1, [*parsed, *[DENSE] * compare])
+        return self._run(encoded, parsed, compare_batch if compare else score_batch, None, on_result, seed)
 
     def generate(
         self,
@@ -96,11 +108,12 @@ class Engine:
         resolved = self.resolve_options(**options)
         stopping = Stopping(resolved, self.tokenizer)
         encoded, switch = self._encode(requests), self.anatomy.rope_switch
+        parsed = self._parse(settings)
         for index, request in enumerate(encoded):
             if request.scored_context:
                 raise UsageError(f"Request {index} has scored_context, which applies only to scoring.")
             positions = len(request) + resolved.max_new_tokens - 1
-            self._check_length(index, positions)
+            self._check_length(index, request, positions, parsed)
             if switch is not None and len(request) <= switch < positions:
                 raise UnsupportedModelError(
                     f"A prompt has {len(request)} tokens and may grow past {switch}, where this model's RoPE "
@@ -110,9 +123,11 @@ class Engine:
         def generate(runtime: Runtime, prefilled: Prefilled) -> Iterator[tuple[int, Fork, Generation]]:
             return generate_batch(runtime, prefilled, resolved, stopping)
 
-        return self._run(encoded, settings, generate, resolved.max_new_tokens, on_result)
+        return self._run(encoded, parsed, generate, resolved.max_new_tokens, on_result, resolved.seed)
 
-    def kept_positions(self, requests: Requests, settings: Settings) -> list[list[list[list[list[int]]]]]:
+    def kept_positions(
+        self, requests: Requests, settings: Settings, seed: int = 0
+    ) -> list[list[list[list[list[int]]]]]:
         """Which positions of each context stay in the cache, as [request][setting][layer][KV head]."""
 
         def look(_: Runtime, prefilled: Prefilled) -> Iterator[tuple[int, Fork, list[list[list[int]]]]]:
@@ -120,10 +135,10 @@ class Engine:
                 kept = prefilled.cache.kept_positions(number)
                 yield from ((index, fork, kept) for index in fork.context.requests)
 
-        encoded = self._encode(requests)
+        encoded, parsed = self._encode(requests), self._parse(settings)
         for index, request in enumerate(encoded):
-            self._check_length(index, len(request.prefilled))
-        return self._run(encoded, settings, look, 0, None)
+            self._check_length(index, request, len(request.prefilled), parsed)
+        return self._run(encoded, parsed, look, 0, None, seed)
 
     def resolve_options(self, **options: Any) -> Options:
         """The options that `generate` would run with, the model's own included."""
@@ -135,9 +150,20 @@ class Engine:
     def _encode(self, requests: Requests) -> list[Encoded]:
         return encode(requests, self.tokenizer, self.anatomy.vocabulary)
 
-    def _check_length(self, index: int, positions: int) -> None:
+    def _parse(self, settings: Settings) -> list[Setting]:
+        if isinstance(settings, str | Setting):
+            raise UsageError("Give a list of settings, even for one.")
+        parsed = [Setting.parse(setting) if isinstance(setting, str) else setting for setting in settings]
+        for setting in parsed:
+            self.anatomy.check(setting)
+        return parsed
+
+    def _check_length(self, index: int, request: Encoded, positions: int, settings: list[Setting]) -> None:
         limit = self.anatomy.max_length
         if limit is not None and positions > limit:
+            spans = [setting.span(len(request.prefilled), positions) for setting in settings]
+            if max(spans, default=0) <= limit:
+                return
             raise UsageError(f"Request {index} needs {positions} positions, and the model has {limit}. Shorten it.")
 
     @contextmanager
@@ -150,14 +176,13 @@ class Engine:
     def _run(
         self,
         requests: list[Encoded],
-        settings: Settings,
+        settings: list[Setting],
         finish: Callable[[Runtime, Prefilled], Iterator[tuple[int, Fork, T]]],
         new_tokens: int | None,
         on_result: Callable[[int, int, T], None] | None,
+        seed: int,
     ) -> list[list[T]]:
-        if isinstance(settings, str | Setting):
-            raise UsageError("Give a list of settings, even for one.")
-        parsed = [Setting.parse(setting) if isinstance(setting, str) else setting for setting in settings]
+        compare = finish is compare_batch
         anatomy, model = self.anatomy, self.model
         limits = plan_limits(
             anatomy,
@@ -167,19 +192,27 @@ class Engine:
             max_rows=self._max_rows,
             max_cache_bytes=self._max_cache_bytes,
         )
+        if self._one_batch:
+            limits = limits.without_batch_limits()
         homes = {weight.device for weight in model.parameters()}
         graphs = self._backend.capturable and len(homes) == 1 and homes.pop().type == "cuda"
-        contexts = share_contexts(requests, anatomy.rope_switch, unfed=int(new_tokens is None))
-        results: list[list[Any]] = [[None] * len(parsed) for _ in requests]
+        stochastic = any(setting.method.stochastic for setting in settings)
+        contexts = share_contexts(requests, anatomy.rope_switch, int(new_tokens is None), seed if stochastic else None)
+        results: list[list[Any]] = [[None] * len(settings) for _ in requests]
         with self._inference(), using_attention(model, IMPLEMENTATION):
-            for batch in plan_batches(contexts, parsed, anatomy, limits, new_tokens):
+            for batch in plan_batches(contexts, [*settings, *[DENSE] * compare], anatomy, limits, new_tokens, compare):
                 anchor = anatomy.rope_switch if batch[0].context.long_rope else None
                 runtime = Runtime(
-                    RoutedModel(model, len(anatomy.layers), anchor), anatomy, self._backend, limits, graphs
+                    RoutedModel(model, len(anatomy.layers), anchor, anatomy.plain_head),
+                    anatomy,
+                    self._backend,
+                    limits,
+                    graphs,
                 )
                 for index, fork, result in finish(runtime, prefill(runtime, batch)):
                     for column in fork.variant.columns:
-                        results[index][column] = result
-                        if on_result:
-                            on_result(index, column, result)
+                        if column < len(settings) and results[index][column] is None:
+                            results[index][column] = result
+                            if on_result:
+                                on_result(index, column, result)
         return results

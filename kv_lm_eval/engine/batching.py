@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from kv_lm_eval.engine.anatomy import Allotment, Anatomy
 from kv_lm_eval.engine.limits import Limits
+from kv_lm_eval.engine.randomness import row_seed
 from kv_lm_eval.engine.requests import Encoded, Tokens
 from kv_lm_eval.methods import Setting
 
@@ -21,6 +22,7 @@ class Context:
     tokens: Tokens
     requests: dict[int, Encoded]  # by place in the caller's list
     long_rope: bool
+    seed: int  # for methods that draw random numbers
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +32,10 @@ class Variant:
     setting: Setting
     allotment: Allotment
     columns: list[int]  # its settings' places in the caller's list
+
+    @property
+    def dense(self) -> bool:
+        return not (self.allotment.cuts or self.setting.online)
 
 
 @dataclass(frozen=True)
@@ -57,12 +63,16 @@ def count_one(_: object) -> int:
     return 1
 
 
-def share_contexts(requests: Sequence[Encoded], rope_switch: int | None, unfed: int) -> list[Context]:
-    """Longest first, so that a lack of memory shows at once. `unfed` last tokens of a request are only predicted."""
-    contexts: dict[tuple[Tokens, bool], Context] = {}
+def share_contexts(requests: Sequence[Encoded], rope_switch: int | None, unfed: int, seed: int | None) -> list[Context]:
+    """Longest first, so that a lack of memory shows at once. `unfed` last tokens of a request are only predicted.
+
+    `seed` is None unless a method draws random numbers; then repeats cannot share a cache.
+    """
+    contexts: dict[tuple[Tokens, bool, int], Context] = {}
     for index, request in enumerate(requests):
-        key = request.prefilled, rope_switch is not None and len(request) - unfed > rope_switch
-        contexts.setdefault(key, Context(key[0], {}, key[1])).requests[index] = request
+        long_rope = rope_switch is not None and len(request) - unfed > rope_switch
+        key = request.prefilled, long_rope, 0 if seed is None else row_seed(seed, request.prefilled, request.repeat)
+        contexts.setdefault(key, Context(key[0], {}, *key[1:])).requests[index] = request
     return sorted(
         contexts.values(),
         key=lambda context: (context.long_rope, len(context.tokens), sum(map(len, context.requests.values()))),
@@ -73,19 +83,28 @@ def share_contexts(requests: Sequence[Encoded], rope_switch: int | None, unfed: 
 def _variants(anatomy: Anatomy, settings: Sequence[Setting], length: int) -> list[Variant]:
     variants: dict[Setting | None, Variant] = {}
     for column, setting in enumerate(settings):
-        allotment = anatomy.allot(setting, length)
-        variants.setdefault(setting if allotment.cuts else None, Variant(setting, allotment, [])).columns.append(column)
+        variant = Variant(setting, anatomy.allot(setting, length), [])
+        variants.setdefault(None if variant.dense else setting, variant).columns.append(column)
     return list(variants.values())
 
 
 def plan_batches(
-    contexts: Sequence[Context], settings: Sequence[Setting], anatomy: Anatomy, limits: Limits, new_tokens: int | None
+    contexts: Sequence[Context],
+    settings: Sequence[Setting],
+    anatomy: Anatomy,
+    limits: Limits,
+    new_tokens: int | None,
+    compare: bool,
 ) -> Iterator[list[Job]]:
-    """`new_tokens` is None when scoring, where a tail needs no room beyond its own pass."""
+    """`new_tokens` is None when scoring, where a tail needs no room beyond its own pass.
+
+    With `compare`, every job has the dense variant.
+    """
     token_bytes = anatomy.bytes_for([1] * len(anatomy.layers))
     max_rows = limits.score_rows if new_tokens is None else limits.decode_rows
     variants = cache(lambda length: _variants(anatomy, settings, length))
-    variant_bytes = cache(lambda variant: anatomy.bytes_for(variant.allotment.lengths))
+    # An online fork is copied before use.
+    variant_bytes = cache(lambda variant: anatomy.bytes_for(variant.allotment.lengths) * (1 + variant.setting.online))
 
     def row_bytes(context: Context) -> int:
         longest_tail = max(len(request.fed) for request in context.requests.values())
@@ -99,8 +118,11 @@ def plan_batches(
 
     def jobs(context: Context) -> Iterator[Job]:
         # Rows beyond memory or max_rows run in waves over the same cache, so only the cache forces another prefill.
-        room = limits.cache_bytes - row_bytes(context)
-        return (Job(context, tuple(group)) for group in chunked(variants(len(context.tokens)), (variant_bytes, room)))
+        every = variants(len(context.tokens))
+        dense = [variant for variant in every if compare and variant.dense]
+        room = limits.cache_bytes - row_bytes(context) - sum(map(variant_bytes, dense))
+        groups = chunked((variant for variant in every if variant not in dense), (variant_bytes, room))
+        return (Job(context, (*dense, *group)) for group in list(groups) or [[]])
 
     for _, regime in groupby(contexts, lambda context: context.long_rope):
         yield from chunked(

@@ -27,16 +27,20 @@ class LayerCache:
         self.positions = torch.empty(self.offsets[-1], dtype=POSITION_DTYPE, device=shape.device)
         self.lengths = torch.tensor(budgets)[:, None].repeat(1, shape.kv_heads)  # (forks, KV heads), on the host
         self.uneven = False
+        self.totals: Tensor | None = None  # attention received, where an online method goes on adding to it
 
     def _region(self, forks: range) -> slice:
         return slice(self.offsets[forks.start], self.offsets[forks.stop])
 
-    def write(self, forks: range, entries: Entries, first_position: int) -> None:
+    def write(self, forks: range, entries: Entries, first_position: int, totals: Tensor | None = None) -> None:
         """Fills neighbouring forks of one budget. Entries that miss the budget do not fit, and raise."""
         region = self._region(forks)
         self.keys[region].view(entries.keys.shape).copy_(entries.keys)
         self.values[region].view(entries.values.shape).copy_(entries.values)
         self.positions[region].view(entries.indices.shape).copy_(entries.indices + first_position)
+        if totals is not None:
+            self.totals = torch.zeros_like(self.positions, dtype=torch.float32) if self.totals is None else self.totals
+            self.totals[region] = totals.flatten()
         if entries.lengths is not None:
             self.lengths[forks.start : forks.stop] = entries.lengths.cpu()
             self.uneven = True
@@ -62,6 +66,13 @@ class LayerCache:
         index = (starts + steps).clamp(max=region.stop - 1)
         return self.keys[index], self.values[index], self.positions[index].masked_fill(steps >= lengths, PADDING)
 
+    def private_parts(self, fork: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """A fork's rectangle and its totals, for a stream to copy."""
+        forks = range(fork, fork + 1)
+        keys, values, positions = self.rectangle(forks)
+        totals = torch.zeros_like(positions) if self.totals is None else self.totals[self._region(forks)]
+        return keys, values, positions.long(), totals.float().view_as(positions)
+
 
 class Cache:
     def __init__(self, anatomy: Anatomy, shapes: Sequence[tuple[int, ...]]) -> None:
@@ -73,17 +84,8 @@ class Cache:
 
     def size(self, fork: int, length: int, shrunk: bool) -> CacheSize:
         """Measures a fork of a context of `length` tokens."""
-        anatomy, counted = self.anatomy, self.anatomy.compressed
         held = [(layer.offsets[fork + 1] - layer.offsets[fork]) // layer.shape.kv_heads for layer in self.layers]
-        visible = [layer.visible(length) for layer in anatomy.layers]
-        return CacheSize(
-            seen=sum(visible[index] for index in counted) / len(counted),
-            kept=sum(held[index] for index in counted) / len(counted),
-            bytes=anatomy.bytes_for(held),
-            dense_bytes=anatomy.bytes_for(visible),
-            position_bytes=sum(count * layer.position_bytes for count, layer in zip(held, anatomy.layers, strict=True)),
-            shrunk=shrunk,
-        )
+        return self.anatomy.size(held, length, shrunk)
 
     def kept_positions(self, fork: int) -> list[list[list[int]]]:
         """[layer][KV head] -> the positions of its entries."""

@@ -1,8 +1,9 @@
 """Learns a model's anatomy at load, and refuses what the engine cannot run exactly."""
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLa
 from kv_lm_eval.engine.anatomy import Anatomy, LayerShape
 from kv_lm_eval.engine.kernels import AttentionRule
 from kv_lm_eval.engine.requests import Request
+from kv_lm_eval.engine.rotation import candidate_rotations, find_rotation
 from kv_lm_eval.engine.routing import IMPLEMENTATION, RoutedModel, ignore_context, using_attention
 from kv_lm_eval.errors import NonFiniteLogitsError, UnsupportedModelError, UsageError
 
@@ -119,6 +121,26 @@ def position_limit(config: Any) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
+def _record(model: Any, tokens: Tensor, first_position: int) -> tuple[list[tuple[int, LayerShape, Tensor]], bool]:
+    """Each call of attention with its keys, and whether the logits are the head's output as it is."""
+    calls, heads = [], []
+
+    def record(layer: int, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:
+        if k.shape != v.shape:
+            raise UnsupportedModelError("its keys and values differ in size")
+        calls.append((layer, LayerShape(len(q), len(k), k.shape[-1], rule.window, rule.softcap, k.dtype, k.device), k))
+        return ignore_context(layer, q, k, v, rule)
+
+    routed = RoutedModel(model, 0)
+    with using_attention(model, IMPLEMENTATION):
+        if model.config.get_text_config()._attn_implementation != IMPLEMENTATION:
+            return [], False
+        with model.get_output_embeddings().register_forward_hook(lambda _, __, output: heads.append(output.clone())):
+            positions = routed.tensor(range(first_position, first_position + len(tokens)))
+            logits = routed.logits(tokens.to(routed.device), positions, record)
+    return calls, torch.equal(heads[0][0].float().cpu(), logits.float().cpu())
+
+
 def examine(model: Any, probe: Probe, max_length: int | None) -> Anatomy:
     config = model.config.get_text_config()
     limit = max_length or position_limit(config)
@@ -131,25 +153,20 @@ def examine(model: Any, probe: Probe, max_length: int | None) -> Anatomy:
     if len(switches) > 1:
         raise UnsupportedModelError("its layers switch RoPE frequencies at different lengths")
 
-    called, layers = [], []
-
-    def record(layer: int, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:
-        if k.shape != v.shape:
-            raise UnsupportedModelError("its keys and values differ in size")
-        called.append(layer)
-        layers.append(LayerShape(len(q), len(k), k.shape[-1], rule.window, rule.softcap, k.dtype, k.device))
-        return ignore_context(layer, q, k, v, rule)
-
-    routed = RoutedModel(model, config.num_hidden_layers)
-    with using_attention(model, IMPLEMENTATION):
-        if config._attn_implementation == IMPLEMENTATION:
-            routed.logits(probe.tokens[0].to(routed.device), routed.tensor(range(_PROBE_LENGTH)), record)
-    if not called:
+    shift = min(97, (limit or 2**20) - _PROBE_LENGTH)
+    (calls, plain_head), (shifted, _) = (_record(model, probe.tokens[0], first) for first in (0, shift))
+    if not calls:
         raise UnsupportedModelError("its attention does not go through transformers' AttentionInterface")
-    if called != list(range(config.num_hidden_layers)):
+    if [layer for layer, _, _ in calls] != list(range(config.num_hidden_layers)):
         raise UnsupportedModelError("it does not call attention exactly once in every layer")
+    steady = not any(re.search("dynamic|longrope", rope.get("rope_type", "")) for rope in _rope_variants(config))
+    candidates = candidate_rotations(model)
+    layers = [
+        replace(shape, rotation=find_rotation(candidates, keys, later, shift) if steady and candidates[1:] else None)
+        for (_, shape, keys), (_, _, later) in zip(calls, shifted, strict=True)
+    ]
     _check_stock_cache(probe.cache, layers, limit)
-    return Anatomy(tuple(layers), probe.logits.shape[-1], limit, next(iter(switches), None))
+    return Anatomy(tuple(layers), probe.logits.shape[-1], limit, next(iter(switches), None), plain_head)
 
 
 def _check_stock_cache(cache: Any, layers: list[LayerShape], limit: int | None) -> None:

@@ -22,6 +22,9 @@ class Limits:
     cache_bytes: int = 0  # a sweep that needs more runs in groups of settings
     batch_bytes: int = 0  # no further context joins a batch beyond this
 
+    def without_batch_limits(self) -> "Limits":
+        return replace(self, **dict.fromkeys(["batch_tokens", "decode_rows", "cache_bytes", "batch_bytes"], 2**62))
+
 
 _CPU = Limits(1024, 2**16, 128, 1024, 2**26, check_interval=1, compact_share=1 / 8)
 _ACCELERATOR = Limits(8192, 2**20, 512, 4096, 2**28, check_interval=16, compact_share=1 / 2)

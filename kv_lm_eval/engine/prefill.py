@@ -1,7 +1,8 @@
 """Prefills a batch's contexts, and forks each layer's cache for every setting as soon as the layer has run."""
 
+import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, groupby
 
@@ -12,8 +13,11 @@ from kv_lm_eval.engine.batching import Context, Job, Variant, chunked
 from kv_lm_eval.engine.cache import Cache
 from kv_lm_eval.engine.kernels import AttentionRule, Backend
 from kv_lm_eval.engine.logprobs import Picked
+from kv_lm_eval.engine.randomness import entry_noise
 from kv_lm_eval.engine.results import CacheSize
 from kv_lm_eval.engine.runtime import Runtime
+from kv_lm_eval.engine.streams import Stream, next_pass
+from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods import Compressor, Entries, Layer
 
 
@@ -28,7 +32,7 @@ class Fork:
 class Prefilled:
     cache: Cache
     forks: list[Fork]  # in the cache's order
-    context_scores: dict[int, Picked]  # by request, where it has scored_context
+    context_scores: dict[tuple[int, Variant], Picked]  # for requests with scored_context
 
 
 @dataclass(eq=False)
@@ -46,6 +50,21 @@ class _Group:
     @property
     def tokens(self) -> int:
         return self.length * len(self.contexts)
+
+    @functools.cached_property
+    def seeds(self) -> Tensor:
+        return torch.tensor([context.seed for context in self.contexts])
+
+    def is_chunked(self, variant: Variant) -> bool:
+        return (
+            variant.allotment.cuts
+            and (getattr(variant.setting.method, "prefill_chunk", None) or self.length) < self.length
+        )
+
+    @functools.cached_property
+    def shared(self) -> list[Variant]:
+        """The variants that fork from the one prefill."""
+        return [variant for variant in self.variants if self.length and not self.is_chunked(variant)]
 
 
 def _groups(batch: Sequence[Job], pass_tokens: int) -> Iterator[_Group]:
@@ -67,24 +86,26 @@ def prefill(runtime: Runtime, batch: Sequence[Job]) -> Prefilled:
         shapes += [variant.allotment.lengths] * len(group.contexts)
     cache = Cache(runtime.anatomy, shapes)
 
-    context_scores: dict[int, Picked] = {}
-    nonempty = (group for group in groups if group.length)
-    for together in chunked(nonempty, (lambda group: group.tokens, runtime.limits.pass_tokens)):
+    context_scores: dict[tuple[int, Variant], Picked] = {}
+    for together in chunked(
+        (group for group in groups if group.shared), (lambda group: group.tokens, runtime.limits.pass_tokens)
+    ):
         context_scores |= _run_pass(runtime, cache, together)
     forks = []
     for group, variant in blocks:
+        if group.is_chunked(variant):
+            context_scores |= _run_chunks(runtime, cache, group, variant)
         size = cache.size(group.forks[variant][0], group.length, variant.allotment.shrunk)
         forks += [Fork(context, variant, size) for context in group.contexts]
     return Prefilled(cache, forks, context_scores)
 
 
-def _run_pass(runtime: Runtime, cache: Cache, groups: list[_Group]) -> dict[int, Picked]:
-    model = runtime.model
-    contexts = [context for group in groups for context in group.contexts]
-    tokens = model.tensor(list(chain.from_iterable(context.tokens for context in contexts)))
-    positions = torch.cat([torch.arange(group.length).repeat(len(group.contexts)) for group in groups]).to(model.device)
-    attend = partial(_attend_and_fork, runtime.backend, cache, groups)
+def _wants_scores(contexts: Sequence[Context]) -> bool:
+    return any(request.scored_context for context in contexts for request in context.requests.values())
 
+
+def _score_contexts(runtime: Runtime, contexts: Sequence[Context], hidden: Tensor) -> dict[int, Picked]:
+    """`hidden` holds the states of all the contexts' tokens, one context after another."""
     rows: list[int] = []
     targets: list[int] = []
     spans, end = {}, 0
@@ -95,12 +116,39 @@ def _run_pass(runtime: Runtime, cache: Cache, groups: list[_Group]) -> dict[int,
                 spans[index] = slice(len(rows), len(rows) + count)
                 rows += range(end - count, end)
                 targets += (*context.tokens, request.fed[0])[-count:]
-    if not rows:
+    logprobs, greedy = runtime.logprobs(hidden[rows], range(len(rows)), targets)
+    return {index: (logprobs[span], greedy[span]) for index, span in spans.items()}
+
+
+def _run_pass(runtime: Runtime, cache: Cache, groups: list[_Group]) -> dict[tuple[int, Variant], Picked]:
+    model = runtime.model
+    contexts = [context for group in groups for context in group.contexts]
+    tokens = model.tensor(list(chain.from_iterable(context.tokens for context in contexts)))
+    positions = torch.cat([torch.arange(group.length).repeat(len(group.contexts)) for group in groups]).to(model.device)
+    attend = partial(_attend_and_fork, runtime.backend, cache, groups)
+    if not _wants_scores(contexts):
         model.feed(tokens, positions, attend)
         return {}
-    picks = model.tensor([range(len(rows)), targets])
-    logprobs, greedy = runtime.logprobs(tokens, positions, attend, model.tensor(rows), picks)
-    return {index: (logprobs[span], greedy[span]) for index, span in spans.items()}
+    scores = _score_contexts(runtime, contexts, model.hidden(tokens, positions, attend))
+    requests = ((index, group) for group in groups for context in group.contexts for index in context.requests)
+    return {(index, variant): scores[index] for index, group in requests if index in scores for variant in group.shared}
+
+
+def _run_chunks(runtime: Runtime, cache: Cache, group: _Group, variant: Variant) -> dict[tuple[int, Variant], Picked]:
+    """A prefill of the variant's own, since its later chunks see a cut cache."""
+    model, scored = runtime.model, _wants_scores(group.contexts)
+    stream = Stream.empty(runtime.anatomy, variant.setting, group.seeds.to(model.device), group.length)
+    hidden = []
+    for piece in model.tensor([context.tokens for context in group.contexts]).split(runtime.limits.pass_tokens, 1):
+        positions, attend = next_pass([stream], [piece.shape[1]])
+        if scored:
+            hidden.append(model.hidden(piece.flatten(), positions, attend).unflatten(0, piece.shape))
+        else:
+            model.feed(piece.flatten(), positions, attend)
+    for index, held in enumerate(stream.held):
+        _write(cache, group, variant, index, Entries(held.keys, held.values, held.positions), 0, held.totals)
+    scores = _score_contexts(runtime, group.contexts, torch.cat(hidden, 1).flatten(0, 1)) if scored else {}
+    return {(index, variant): picked for index, picked in scores.items()}
 
 
 def _attend_and_fork(
@@ -125,19 +173,34 @@ def _attend_and_fork(
 def _fork(
     backend: Backend, cache: Cache, group: _Group, index: int, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule
 ) -> None:
-    store = cache.layers[index]
-    first = group.length - store.shape.visible(group.length)
+    first = group.length - cache.layers[index].shape.visible(group.length)
+    keys, values = k[:, :, first:], v[:, :, first:]
+    every = torch.arange(group.length - first, device=k.device).expand(keys.shape[:3])
 
+    @functools.cache
     def column_sums(last: int | None) -> Tensor:
         return backend.column_sums(q if last is None else q[:, :, -last:], k, rule)[..., first:]
 
-    layer = Layer(k[:, :, first:], v[:, :, first:], column_sums)
-    for variant, forks in group.forks.items():
+    layer = Layer(keys, values, column_sums, lambda: entry_noise(group.seeds, index, first + every, group.length - 1))
+    for variant in group.shared:
         budget, method = variant.allotment.budgets[index], variant.setting.method
-        if budget is None:
-            every = torch.arange(layer.length, device=k.device).expand(layer.keys.shape[:3])
-            entries = Entries(layer.keys, layer.values, every)
-        else:
-            assert isinstance(method, Compressor)
-            entries = method.compress(layer, budget)
-        store.write(forks, entries, first)
+        entries, totals = Entries(keys, values, every), None
+        if isinstance(method, Compressor):
+            entries = method.compress(layer, budget) if budget else entries
+            if method.online and method.accumulates and index in cache.anatomy.cut_layers(variant.setting):
+                totals = layer.attention().gather(2, entries.indices)
+        _write(cache, group, variant, index, entries, first, totals)
+
+
+def _write(
+    cache: Cache, group: _Group, variant: Variant, index: int, entries: Entries, first: int, totals: Tensor | None
+) -> None:
+    setting, store = variant.setting, cache.layers[index]
+    # A stream renumbers for itself, from the keys as they were, so that rounding errors do not pile up.
+    if getattr(setting.method, "rerotate", False) and variant.allotment.budgets[index] and not setting.online:
+        if entries.lengths is not None or store.shape.rotation is None:
+            raise UsageError(f"{setting}: rerotate needs heads of equal length.")
+        entries = replace(
+            entries, keys=store.shape.rotation.renumber(entries.keys, first + entries.indices, group.length)
+        )
+    store.write(group.forks[variant], entries, first, totals if setting.online else None)

@@ -7,7 +7,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class CacheSize:
-    """The context's cache after compression. Tokens fed or generated later are not in it."""
+    """The context's cache after compression. Under an online setting: the whole cache when the request ended."""
 
     seen: float  # entries per KV head before compression, averaged over the compressed layers
     kept: float  # the same after compression
@@ -24,8 +24,14 @@ class CacheSize:
 @dataclass(frozen=True)
 class Score:
     token_logprobs: list[float]
-    is_greedy: bool  # every scored token was the model's first choice
+    token_is_greedy: list[bool]  # the token was the model's first choice
     cache: CacheSize
+    divergence: float | None = None  # with `compare`: KL(dense || setting) in nats, summed over the tail's tokens
+    agreed: int | None = None  # ... and at how many of them the first choice was dense's
+
+    @property
+    def is_greedy(self) -> bool:
+        return all(self.token_is_greedy)
 
     @property
     def logprob(self) -> float:

@@ -70,9 +70,9 @@ def using_attention(model: Any, implementation: str) -> Iterator[None]:
 class RoutedModel:
     """Runs packed tokens through a model that is `using_attention(model, IMPLEMENTATION)`."""
 
-    def __init__(self, model: Any, layers: int, anchor: int | None = None) -> None:
+    def __init__(self, model: Any, layers: int, anchor: int | None = None, plain_head: bool = False) -> None:
         """`anchor` is a position added to every pass, to make LongRoPE choose its long frequencies."""
-        self.model, self.layers, self.anchor = model, layers, anchor
+        self.model, self.layers, self.anchor, self.plain_head = model, layers, anchor, plain_head
         self.device: torch.device = model.device if model.device.type != "meta" else torch.device("cpu")
 
     def tensor(self, values: Sequence[Any], dtype: torch.dtype = torch.long) -> Tensor:
@@ -106,25 +106,25 @@ class RoutedModel:
         with suppress(_Finished):
             self._anchored_logits(tokens, positions, until_last_layer)
 
-    def logit_chunks(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, rows: Tensor, size: int
-    ) -> Iterator[Tensor]:
-        """The logits of `rows` only, `size` at a time.
+    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """What the head would get, (tokens, width). The head itself does not run."""
+        captured = []
 
-        Some models scale or cap logits after the head. So each later chunk's hidden states are swapped in before the
-        head of a one-token pass, and the model's own code does the rest.
-        """
-        chunks: list[Tensor] = []
+        def capture(_: Any, inputs: tuple[Tensor, ...]) -> None:
+            captured.append(inputs[0][0, : len(tokens)])
+            raise _Finished
 
-        def swap_input(_: Any, inputs: tuple[Tensor, ...]) -> Tensor:
-            if not chunks:
-                chunks.extend(inputs[0][:, rows.to(inputs[0].device)].split(size, 1))
-            return chunks.pop(0)
+        with self.model.get_output_embeddings().register_forward_pre_hook(capture), suppress(_Finished):
+            self._anchored_logits(tokens, positions, attend)
+        return captured[0]
 
-        with self.model.get_output_embeddings().register_forward_pre_hook(swap_input):
-            yield self._anchored_logits(tokens, positions, attend)
-            while chunks:
-                yield self.logits(tokens[:1], positions[:1], ignore_context)
+    def head(self, hidden: Tensor) -> Tensor:
+        """Logits. Where the model scales or caps them, the states replace those of a one-token pass."""
+        head = self.model.get_output_embeddings()
+        if self.plain_head:
+            return head(hidden)
+        with head.register_forward_pre_hook(lambda *_: hidden[None]):
+            return self.logits(self.tensor([0]), self.tensor([0]), ignore_context)
 
 
 def ignore_context(layer: int, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:

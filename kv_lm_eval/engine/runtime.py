@@ -1,5 +1,6 @@
 """All that a batch runs with."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -8,7 +9,7 @@ from kv_lm_eval.engine.anatomy import Anatomy
 from kv_lm_eval.engine.kernels import Backend
 from kv_lm_eval.engine.limits import Limits
 from kv_lm_eval.engine.logprobs import Picked, target_logprobs
-from kv_lm_eval.engine.routing import Attend, RoutedModel
+from kv_lm_eval.engine.routing import RoutedModel
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Runtime:
     limits: Limits
     graphs: bool  # whether decode steps may be captured as CUDA graphs
 
-    def logprobs(self, tokens: Tensor, positions: Tensor, attend: Attend, rows: Tensor, picks: Tensor) -> Picked:
-        """Runs a pass and scores `picks`, (2, count): indices into `rows`, and their target tokens."""
-        size = max(1, self.limits.logit_elements // self.anatomy.vocabulary)
-        return target_logprobs(self.model.logit_chunks(tokens, positions, attend, rows, size), picks[0], picks[1])
+    def logprobs(self, hidden: Tensor, rows: Sequence[int], targets: Sequence[int]) -> Picked:
+        """Scores each target after its row of hidden states. The head sees a bounded number of them at a time."""
+        chunks = map(self.model.head, hidden.split(max(1, self.limits.logit_elements // self.anatomy.vocabulary)))
+        return target_logprobs(chunks, self.model.tensor(rows), self.model.tensor(targets))

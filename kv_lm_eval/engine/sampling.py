@@ -1,6 +1,5 @@
 """Chooses each row's next token, on the device."""
 
-import hashlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,13 +9,13 @@ from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogit
 
 from kv_lm_eval.engine.logprobs import first_choice
 from kv_lm_eval.engine.options import Options
+from kv_lm_eval.engine.randomness import row_seed
 from kv_lm_eval.engine.requests import Encoded
 
 
 def _draws(request: Encoded, options: Options) -> np.ndarray:
     """A uniform number per step, from the seed, prompt and repeat alone: the same in any batch, under any setting."""
-    identity = repr((options.seed, request.prefilled + request.fed, request.repeat)).encode()
-    generator = np.random.default_rng(list(hashlib.sha256(identity).digest()))
+    generator = np.random.default_rng(row_seed(options.seed, request.prefilled + request.fed, request.repeat))
     return generator.random(options.max_new_tokens, dtype=np.float32)
 
 

@@ -1,6 +1,7 @@
 """Finds where a row's answer ends, and cuts its text there."""
 
 from bisect import bisect_left
+from collections.abc import Callable
 from typing import Any, Literal
 
 from kv_lm_eval.engine.options import Options
@@ -17,7 +18,7 @@ class Stopping:
         # A token holds at least one byte. The margin covers decoders that drop the first token's space.
         self.lookback = max((len(string.encode()) for string in self.strings), default=0) + 2
 
-    def finish(self, tokens: list[int], checked: int, size: CacheSize) -> Generation | None:
+    def finish(self, tokens: list[int], checked: int, size: Callable[[int], CacheSize]) -> Generation | None:
         """The answer, if it ends after the first `checked` tokens. Tokens beyond its end are dropped."""
         eos = next((i + 1 for i in range(checked, len(tokens)) if tokens[i] in self.options.eos_token_id), None)
         end, start = eos or len(tokens), max(0, checked - self.lookback)
@@ -36,4 +37,4 @@ class Stopping:
             return None
         text = "" if self.tokenizer is None else self.tokenizer.decode(tokens[:end], skip_special_tokens=True)
         cut = min((text.index(string) for string in self.strings if string in text), default=len(text))
-        return Generation(text[:cut], tokens[:end], reason, size)
+        return Generation(text[:cut], tokens[:end], reason, size(end))

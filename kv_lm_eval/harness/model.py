@@ -29,9 +29,9 @@ logger = logging.getLogger(f"lm_eval.{__name__}")  # lm-eval shows the log of it
 
 
 @dataclass(frozen=True)
-class _Pending:
+class Pending:
     request: Request
-    task: str
+    origin: tuple[str, int | None]  # the task and the document
     truncated: bool = False
 
 
@@ -53,8 +53,10 @@ class KVCompressedLM(HFLM):
         super().__init__(pretrained, **options)
         self.usage = Usage()
         self._known_tokens: dict[str, list[int]] = {}
-        self._tasks: list[str] = []
+        self._origins: list[tuple[str, int | None]] = []
         self.engine = self._start_engine()
+        if self.engine is not None:
+            self.engine.anatomy.check(self.setting)
         logger.info("Running %s in %s.", self.setting, self.model.dtype)
 
     def _start_engine(self) -> Engine | None:
@@ -89,11 +91,11 @@ class KVCompressedLM(HFLM):
         prefix = self.tokenizer.decode(self.prefix_token_id)
         texts = [text for each in requests for text in (each.args[0].rstrip(), each.args[0] + each.args[1])]
         self._known_tokens = self._tokenize([text for text in texts if not text.startswith(prefix)])
-        self._tasks = [_task(request) for request in requests]
+        self._origins = [_origin(request) for request in requests]
         try:
             return super().loglikelihood(requests, disable_tqdm)
         finally:
-            self._known_tokens, self._tasks = {}, []
+            self._known_tokens, self._origins = {}, []
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False, override_bs: Any = None
@@ -101,11 +103,13 @@ class KVCompressedLM(HFLM):
         if self.engine is None:
             return super()._loglikelihood_tokens(requests, disable_tqdm, override_bs)
         pending = []
-        for (_, context, continuation), task in zip(requests, self._tasks or [""] * len(requests), strict=True):
+        for (_, context, continuation), origin in zip(
+            requests, self._origins or [("", None)] * len(requests), strict=True
+        ):
             room = self.max_length + 1 - len(continuation)
             if room < 1:
                 raise UsageError(f"An answer of {len(continuation)} tokens exceeds max_length={self.max_length}.")
-            pending.append(_Pending(Request(context[-room:], continuation), task, truncated=len(context) > room))
+            pending.append(Pending(Request(context[-room:], continuation), origin, truncated=len(context) > room))
 
         def remember(index: int, score: Score) -> None:
             if requests[index][0] is not None:
@@ -121,7 +125,7 @@ class KVCompressedLM(HFLM):
         for document, request in enumerate(requests):
             tokens = self.tok_encode(request.args[0])
             for window in get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, context_len=1):
-                pending.append(_Pending(self._split_window(*make_disjoint_window(window)), _task(request)))
+                pending.append(Pending(self._split_window(*make_disjoint_window(window)), _origin(request)))
                 documents.append(document)
         logprobs: list[dict[int, float]] = [{} for _ in requests]
         windows = Counter(documents)
@@ -141,7 +145,8 @@ class KVCompressedLM(HFLM):
     def _split_window(self, context: list[int], continuation: list[int]) -> Request:
         """A full window has a one-token context, so its first part is scored in prefill and then compressed."""
         tokens = context + continuation
-        split = max(len(context) - 1, int((len(tokens) - 1) * self.prefix_ratio)) + 1
+        share = 0 if self.setting.online else self.prefix_ratio  # online, every token follows a cut
+        split = max(len(context) - 1, int((len(tokens) - 1) * share)) + 1
         return Request(tokens[:split], tokens[split:], scored_context=split - len(context))
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
@@ -170,7 +175,6 @@ class KVCompressedLM(HFLM):
         eos = self.tok_decode(self.eot_token_id, skip_special_tokens=False)
         options["stop_strings"] = handle_stop_sequences([stop for stop in options.pop("until") if stop], eos=eos)
         options["max_new_tokens"] = options.pop("max_gen_toks")
-        options.setdefault("seed", torch.initial_seed())  # lm-eval's --seed
         if options["max_new_tokens"] >= self.max_length:
             raise UsageError(
                 f"max_gen_toks={options['max_new_tokens']} leaves no room for a prompt in max_length={self.max_length}."
@@ -187,7 +191,7 @@ class KVCompressedLM(HFLM):
         if self.truncation:
             tokens = {text: self.tok_batch_encode([text], truncation=True)[0][0].tolist() for text in tokens}
         repeats: Counter[tuple[Any, ...]] = Counter()
-        by_allowance: dict[int, dict[int, _Pending]] = defaultdict(dict)
+        by_allowance: dict[int, dict[int, Pending]] = defaultdict(dict)
         for index, request in enumerate(requests):
             prompt = tokens[request.args[0]] or [self.prefix_token_id]
             identity = request.task_name, request.doc_id, request.args[0]
@@ -195,7 +199,7 @@ class KVCompressedLM(HFLM):
             allowance = (
                 min(total_length, self.max_length) - len(prompt[-room:]) if total_length else options["max_new_tokens"]
             )
-            pending = _Pending(Request(prompt[-room:], repeat=repeats[identity]), _task(request), len(prompt) > room)
+            pending = Pending(Request(prompt[-room:], repeat=repeats[identity]), _origin(request), len(prompt) > room)
             by_allowance[allowance][index] = pending
             repeats[identity] += 1
 
@@ -222,12 +226,13 @@ class KVCompressedLM(HFLM):
     def _run(
         self,
         run: Callable[..., list[list[Any]]],
-        pending: list[_Pending],
+        pending: list[Pending],
         kind: str,
         disable_tqdm: bool,
         remember: Callable[[int, Any], None],
         **options: Any,
     ) -> list[Any]:
+        options.setdefault("seed", torch.initial_seed())  # lm-eval's --seed
         if truncated := sum(each.truncated for each in pending):
             logger.warning("%d prompts exceed max_length=%d and lose their start.", truncated, self.max_length)
         with tqdm(total=len(pending), desc=f"Running {kind} requests", disable=disable_tqdm or self.rank != 0) as bar:
@@ -235,7 +240,7 @@ class KVCompressedLM(HFLM):
             def on_result(index: int, _: int, result: Score | Generation) -> None:
                 each = pending[index]
                 self.usage.add(
-                    each.task, result.cache, each.truncated, len(each.request.tail), each.request.scored_context
+                    each.origin[0], result.cache, each.truncated, len(each.request.tail), each.request.scored_context
                 )
                 remember(index, result)
                 bar.update()
@@ -256,6 +261,7 @@ class KVCompressedLM(HFLM):
         )
         return {
             "setting": self.setting.describe(),
+            "seed": torch.initial_seed() if self.setting.method.stochastic else None,
             "model": model_identity(self.model, self.tokenizer),
             "generation": self.model.generation_config.to_json_string(),
             **{name: getattr(self, name) for name in options},
@@ -277,5 +283,5 @@ class KVCompressedLM(HFLM):
         }
 
 
-def _task(request: Instance) -> str:
-    return request.task_name or ""
+def _origin(request: Instance) -> tuple[str, int | None]:
+    return request.task_name or "", request.doc_id

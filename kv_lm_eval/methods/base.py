@@ -7,8 +7,9 @@ from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor
 
+from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods.budget import Budget
-from kv_lm_eval.validation import NonNegativeInt, convert_fields
+from kv_lm_eval.validation import NonNegativeInt, PositiveInt, convert_fields
 
 T = TypeVar("T")
 
@@ -30,6 +31,7 @@ class Layer:
     keys: Tensor  # (batch, KV heads, n, d), rotated
     values: Tensor
     column_sums: Callable[[int | None], Tensor]
+    random: Callable[[], Tensor]  # uniform, (batch, KV heads, n); fixed by the seed and the prompt, not by the batch
     _shared: dict[Hashable, Any] = field(default_factory=dict)
 
     @property
@@ -47,7 +49,7 @@ class Layer:
 
         It is summed over those queries, and averaged over the query heads that share a KV head.
         """
-        return self.shared(("attention", last), lambda: self.column_sums(last))
+        return self.column_sums(last)
 
     def take(self, indices: Tensor) -> Entries:
         """The entries at `indices`, (batch, KV heads, count)."""
@@ -61,6 +63,7 @@ class Method:
 
     name: ClassVar[str]
     version: ClassVar[int] = 1  # raise it with any fix that changes results, so that stored ones are not reused
+    stochastic: ClassVar[bool] = False  # it calls `layer.random`
     aliases: ClassVar[Mapping[str, str]] = {}  # other spelling -> field
 
     def __post_init__(self) -> None:
@@ -72,9 +75,29 @@ class Compressor(Method, ABC):
     """A method that cuts a layer to a budget. It is called only when the context is longer than the budget."""
 
     aliases: ClassVar[Mapping[str, str]] = {"observation_window": "num_recent"}
+    # Online, `score` is called at each cut, also with entries that are evicted or still to come. So an entry's score
+    # may depend only on that entry and on `attention(last=1)`, or on `attention()` if the method `accumulates`.
+    has_online_form: ClassVar[bool] = False
+    accumulates: ClassVar[bool] = False
 
     num_sink: NonNegativeInt = 0
     num_recent: NonNegativeInt | None = None
+    online: bool = False  # cut again while tails are fed and tokens generated
+    decode_interval: PositiveInt | None = None  # tokens between those cuts; giving it turns `online` on
+    prefill_chunk: PositiveInt | None = None  # feed the context this many tokens at a time, and cut after each
+    rerotate: bool = False  # renumber the kept entries, so that their positions have no gaps
+    skip_layers: tuple[NonNegativeInt, ...] = ()  # never cut
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        online = self.online or self.decode_interval is not None
+        if (online or self.prefill_chunk) and not self.has_online_form:
+            raise UsageError(
+                f"{self.name} has no online form, so it takes no online, decode_interval or prefill_chunk."
+            )
+        object.__setattr__(self, "online", online)
+        object.__setattr__(self, "decode_interval", self.decode_interval or 1 if online else None)
+        object.__setattr__(self, "skip_layers", tuple(sorted(set(self.skip_layers))))
 
     def split(self, length: int, total: int) -> Budget:
         return Budget.fit(total, self.num_sink, self.num_recent or 0)

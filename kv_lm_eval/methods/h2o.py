@@ -14,6 +14,7 @@ class H2O(Eviction):
     """Keeps what all queries attended to most, and by default half the budget as a window (Zhang et al., 2023)."""
 
     name = "h2o"
+    has_online_form = accumulates = True
 
     heavy_hitter_ratio: Share | None = None  # of the context; the rest is the window
 
@@ -21,6 +22,8 @@ class H2O(Eviction):
         super().__post_init__()
         if self.num_recent is not None and self.heavy_hitter_ratio is not None:
             raise UsageError("Give num_recent or heavy_hitter_ratio, not both: each sets the recent window.")
+        if self.online and self.heavy_hitter_ratio is not None:
+            raise UsageError("heavy_hitter_ratio is a share of a fixed context. Online, give num_recent.")
 
     def split(self, length: int, total: int) -> Budget:
         recent = total // 2 if self.num_recent is None else self.num_recent

@@ -72,19 +72,46 @@ class Setting:
         head = {"method": self.method.name, "method_version": self.method.version}
         return {**head, "ratio": self.ratio, "budget": self.budget, **asdict(self.method)}
 
+    @property
+    def online(self) -> bool:
+        return getattr(self.method, "online", False)
+
+    def total(self, length: int) -> int:
+        """The budget for `length` entries."""
+        return self.budget or max(1, length // exact(self.ratio or 1))
+
+    def span(self, context: int, length: int) -> int:
+        """The most positions that attention spans while `length` tokens are fed, the first `context` compressed."""
+        method = self.method
+        if not (isinstance(method, Compressor) and method.rerotate) or method.skip_layers:
+            return length
+        total = self.total(length if method.online else context)
+        prefill = min(context, total + method.prefill_chunk) if method.prefill_chunk else context
+        after = total + (method.decode_interval or length - context)
+        return min(length, max(prefill, after))
+
     def allot(self, length: int, layers: int) -> list[Budget] | None:
         """Each compressed layer's budget for `length` entries, or None where they all fit."""
         if not isinstance(self.method, Compressor):
             return None
-        total = self.budget or max(1, length // exact(self.ratio or 1))
+        total = self.total(length)
         return self.method.allot(length, total, layers) if length > total else None
 
     def __str__(self) -> str:
         defaults = asdict(type(self.method)())
         changed = {name: value for name, value in asdict(self.method).items() if value != defaults[name]}
         shown = {"ratio": self.ratio, "budget": self.budget, **changed}
-        parts = (f"{name}={str(value).removesuffix('.0')}" for name, value in shown.items() if value is not None)
+        if shown.get("decode_interval") == 1:  # online says it all
+            del shown["decode_interval"]
+        parts = (f"{name}={spelling(value)}" for name, value in shown.items() if value is not None)
         return ":".join([self.method.name, *parts])
+
+
+def spelling(value: Any) -> str:
+    """A parameter's value as a user types it."""
+    if isinstance(value, tuple):
+        return "+".join(map(str, value)) or "none"
+    return str(value).lower() if isinstance(value, bool) else str(value).removesuffix(".0")
 
 
 def split_setting(text: str) -> tuple[str, dict[str, str]]:

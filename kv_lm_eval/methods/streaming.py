@@ -1,22 +1,24 @@
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
-from kv_lm_eval.methods.base import Compressor, Entries, Layer
+from kv_lm_eval.methods.base import Entries, Layer
 from kv_lm_eval.methods.budget import Budget
-from kv_lm_eval.methods.eviction import with_protected
+from kv_lm_eval.methods.eviction import Eviction, with_protected
 from kv_lm_eval.validation import NonNegativeInt
 
 
 @dataclass(frozen=True, kw_only=True)
-class Streaming(Compressor):
+class Streaming(Eviction):
     """Keeps the first entries and the newest (StreamingLLM; Xiao et al., 2024).
 
     The window takes all that the sinks leave, whatever `num_recent` says. Entries keep their true positions; the
-    authors' code renumbers them.
+    authors' code renumbers them, as `rerotate` does.
     """
 
     name = "streaming"
+    has_online_form = True
 
     num_sink: NonNegativeInt = 4
 
@@ -25,6 +27,10 @@ class Streaming(Compressor):
         recent = total - sinks
         return Budget(sinks, 0, recent, shrunk=sinks < self.num_sink or recent < (self.num_recent or 0))
 
+    def score(self, layer: Layer, recent: int) -> Tensor:
+        return layer.keys.new_zeros(layer.keys.shape[:3], dtype=torch.float32)
+
     def compress(self, layer: Layer, budget: Budget) -> Entries:
+        """There is no slot to fill, so nothing is ranked."""
         nothing = layer.keys.new_empty((*layer.keys.shape[:2], 0), dtype=torch.long)
         return layer.take(with_protected(nothing, layer.length, budget))

@@ -11,10 +11,11 @@ from kv_lm_eval.validation import NonNegativeInt
 class TOVA(Eviction):
     """Keeps what the newest query attended to, the same entries in all heads of a layer (Oren et al., 2024).
 
-    The context is cut in one step, as in the authors' code; the paper drops one entry per token.
+    The context is cut in one step, as in the authors' code; `online` then drops one entry per token, as in the paper.
     """
 
     name = "tova"
+    has_online_form = True
 
     num_recent: NonNegativeInt = 0
 

@@ -73,6 +73,8 @@ def _draw(axes: Any, summary: Summary, column: Column) -> None:
     axes.xaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:.3g}%"))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set(
-        title=printable(column.name), xlabel="measured cache size, share of dense", ylabel=summary.study.benchmark.unit
+        title=printable(column.name),
+        xlabel="measured cache size, share of dense",
+        ylabel="lower is better" if column.lower_is_better else "higher is better",
     )
     axes.grid(alpha=0.25)

@@ -11,10 +11,11 @@ from kv_lm_eval.runs.scoring import Scorer
 from kv_lm_eval.runs.statistics import Summary, summarise
 from kv_lm_eval.runs.study import load_studies
 
+WORKBOOK = "excel_log/kv_all_results.xlsx"
 _TEXT_FORMATS = {"csv": text.as_csv, "md": text.as_markdown, "tex": text.as_latex}
 
 
-def report_store(scorer: Scorer, output_dir: Path, tolerance: float) -> list[Summary]:
+def report_store(scorer: Scorer, output_dir: Path, tolerance: float, workbook: bool = False) -> list[Summary]:
     """Writes the official files and the reports of all that the store holds."""
     scorer.store.refresh()
     studies = load_studies(scorer.store)
@@ -22,22 +23,33 @@ def report_store(scorer: Scorer, output_dir: Path, tolerance: float) -> list[Sum
     summaries = [summarise(study) for study in studies]
     for summary in summaries:
         summary.study.benchmark.export(summary, output_dir)
-    write_reports(summaries, output_dir, tolerance)
+    write_reports(summaries, output_dir, tolerance, workbook or (output_dir / WORKBOOK).exists())
     return summaries
 
 
-def write_reports(summaries: Sequence[Summary], output_dir: Path, tolerance: float) -> None:
+def write_reports(summaries: Sequence[Summary], output_dir: Path, tolerance: float, workbook: bool = False) -> None:
+    """`workbook` adds one workbook for all benchmarks."""
     # Imported here, so that printing a table does not wait for them.
     from kv_lm_eval.report.excel import write_workbook
     from kv_lm_eval.report.plots import plot_against_size
 
-    for name in dict.fromkeys(summary.study.benchmark.name for summary in summaries):
+    together: dict[str, tables.Table] = {}
+    names = dict.fromkeys(summary.study.benchmark.name for summary in summaries)
+    for name in names:
         own = [summary for summary in summaries if summary.study.benchmark.name == name]
         scores = {"detailed": tables.scores(own, detailed=True), "summary": tables.scores(own, detailed=False)}
         shared = {
             "overview": tables.overview(own),
             "intervals": tables.intervals(own),
             "tolerance": tables.within_tolerance(own, tolerance),
+        }
+        if (layout := tables.own(own)).rows:
+            scores["summary"] = layout
+        if not own[0].study.benchmark.paired:
+            scores, shared = {"summary": layout}, {}
+        together[name] = scores["summary"]
+        together |= {
+            f"{name} {kind}": table for kind, table in (scores | shared).items() if kind in ("detailed", "overview")
         }
         for kind, table in (scores | shared).items():
             for suffix, render in _TEXT_FORMATS.items():
@@ -54,6 +66,8 @@ def write_reports(summaries: Sequence[Summary], output_dir: Path, tolerance: flo
             sheets = {"results": table, **shared, "provenance": tables.provenance(own)}
             extra = {"predictions": tables.examples(own)} if kind == "detailed" else {}
             write_workbook(output_dir / "excel_log" / f"kv_{name}_results_{kind}.xlsx", sheets | extra)
+    if workbook:
+        write_workbook(output_dir / WORKBOOK, together | {"provenance": tables.provenance(summaries)})
 
 
 def write_table_json(summaries: Sequence[Summary], path: Path, tolerance: float) -> None:
@@ -72,7 +86,8 @@ def write_table_json(summaries: Sequence[Summary], path: Path, tolerance: float)
         return {
             "name": summary.study.name,
             "headline": summary.columns.headline.name,
-            "experiments": experiments,
+            "table": summary.study.benchmark.table(summary),
+            "experiments": experiments if summary.study.benchmark.paired else [],
             "tolerance": tables.within_tolerance([summary], tolerance).rows,
             "provenance": tables.facts(summary),
         }
@@ -89,16 +104,23 @@ def _by_setting(table: tables.Table, summary: Summary) -> tables.Table:
     return replace(table, rows=rows)
 
 
+def _print_comparison(summary: Summary, tolerance: float) -> None:
+    if len(summary.columns.summary) > 1:
+        scores = _by_setting(tables.scores([summary], detailed=False), summary)
+        print(text.as_terminal(replace(scores, rows=[row | {"flags": ""} for row in scores.rows])) + "\n")
+    print(text.as_terminal(_by_setting(tables.overview([summary]), summary)))
+    if verdicts := tables.within_tolerance([summary], tolerance).rows:
+        listed = "; ".join(f"{row['method']}: {row['highest within']}" for row in verdicts)
+        print(tables.printable(f"\nMost compressed within {tolerance:g} of dense, interval included. {listed}."))
+
+
 def print_tables(summaries: Sequence[Summary], tolerance: float) -> None:
     for summary in summaries:
         study = summary.study
         print(tables.printable(f"\n{study.benchmark.name}: {study.model} {tables.spelled(study.protocol)}\n"))
-        if len(summary.columns.summary) > 1:
-            scores = _by_setting(tables.scores([summary], detailed=False), summary)
-            print(text.as_terminal(replace(scores, rows=[row | {"flags": ""} for row in scores.rows])) + "\n")
-        print(text.as_terminal(_by_setting(tables.overview([summary]), summary)))
-        if verdicts := tables.within_tolerance([summary], tolerance).rows:
-            listed = "; ".join(f"{row['method']}: {row['highest within']}" for row in verdicts)
-            print(tables.printable(f"\nMost compressed within {tolerance:g} of dense, interval included. {listed}."))
+        if rows := study.benchmark.table(summary):
+            print(text.as_terminal(tables.Table(rows)))
+        else:
+            _print_comparison(summary, tolerance)
         for note in summary.notes():
             print(tables.printable(note))

@@ -11,7 +11,7 @@ from kv_lm_eval.runs.statistics import RESAMPLES, Cell, Summary
 from kv_lm_eval.runs.study import Experiment
 
 EXAMPLES_PER_TASK = 3
-_DECIMALS = {"identical": 3, "kept": 3, "shrunk": 3}
+_DECIMALS = {"identical": 3, "kept": 3, "shrunk": 3, "cache GB": 4}
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -98,6 +98,16 @@ def scores(summaries: Sequence[Summary], detailed: bool) -> Table:
         flags = [summary.flags(experiment), f"missing: {', '.join(absent)}" if absent else ""]
         rows.append(_identity(summary, experiment) | values | remarks | {"flags": "; ".join(filter(None, flags))})
     return Table(rows, _decimals(summaries))
+
+
+def own(summaries: Sequence[Summary]) -> Table:
+    """The benchmark's own layout, if it has one."""
+    rows = [
+        {"model": each.study.model, "paras": spelled(each.study.protocol)} | row
+        for each in summaries
+        for row in each.study.benchmark.table(each)
+    ]
+    return Table(rows)
 
 
 def overview(summaries: Sequence[Summary]) -> Table:

@@ -31,6 +31,8 @@ class Column:
     weight: float = 1.0
     statistic: Callable[[Any], Any] = percent  # of the samples' mean scores, an array (..., numbers per sample)
     decimals: int = 2
+    lower_is_better: bool = False
+    resampled: bool = True  # false where the statistic is no function of the samples, and so has no interval
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,8 @@ class Columns:
 class Benchmark(ABC):
     name: str
     metric_version: ClassVar[int] = 1  # raise it when a metric changes, so that stored scores are not reused
-    unit: ClassVar[str] = "score"
-    lower_is_better: ClassVar[bool] = False
+    has_answers: ClassVar[bool] = True  # outputs can be identical to dense's
+    paired: ClassVar[bool] = True  # differences from dense mean something
 
     @abstractmethod
     def score(self, task: str, output: Any, reference: Reference, options: Mapping[str, Any]) -> float | list[float]:
@@ -56,6 +58,10 @@ class Benchmark(ABC):
 
     def notes(self, study: "Study") -> list[str]:
         """What a reader must know before comparing the study with published numbers."""
+        return []
+
+    def table(self, summary: "Summary") -> list[dict[str, Any]]:
+        """Rows of a layout of the benchmark's own, which then leads its reports."""
         return []
 
     def remarks(self, scores: Mapping[str, float | None], study: "Study") -> dict[str, Any]:

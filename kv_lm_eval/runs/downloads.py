@@ -1,8 +1,10 @@
 """Data that is downloaded once and cached. No loading script runs."""
 
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from kv_lm_eval.errors import UsageError
 
@@ -29,3 +31,15 @@ def download_url(url: str) -> Path:
     with fetching(url):
         # Without an ETag, a cached file needs no network.
         return Path(DownloadManager(download_config=DownloadConfig(use_etag=False)).download(url))
+
+
+def hub_rows(repository: str, **part: Any) -> Iterable[dict[str, Any]]:
+    from datasets import load_dataset
+
+    with fetching(f"the data set {repository}"):
+        return load_dataset(repository, **part)
+
+
+def longbench_file(name: str) -> zipfile.Path:
+    """LongBench's own loader is a script, so its archive is read instead."""
+    return zipfile.Path(download_dataset_file("THUDM/LongBench", "data.zip"), f"data/{name}")

@@ -4,12 +4,12 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from kv_lm_eval.errors import UsageError
+from kv_lm_eval.errors import MissingDataError, UsageError
 
 Row = dict[str, Any]
 Schema = Mapping[str, Any]  # field -> a type, a union of types, or list[type]
@@ -65,6 +65,19 @@ def read_jsonl(lines: Iterable[bytes], schema: Schema, name: object) -> Iterator
         if line.strip():
             where = f"{name}, line {number}"
             yield where, checked_row(parse_json(line, where), schema, where)
+
+
+def find_data(folder: Path, patterns: Sequence[str], title: str) -> Path:
+    """The file that matches the first pattern that any does, in the folder or else in one of its folders."""
+    if not folder.is_dir():
+        raise UsageError(f"--data_dir {folder} is not a folder.")
+    for pattern in [*patterns, *(f"*/{pattern}" for pattern in patterns)]:
+        match sorted(folder.glob(pattern)):
+            case [path]:
+                return path
+            case [first, second, *_]:
+                raise UsageError(f"{title} could be {first} or {second}. Give its own folder as --data_dir.")
+    raise MissingDataError(f"{folder} lacks {title}. Add it as {patterns[0]}, or leave out --data_dir to download it.")
 
 
 @contextmanager

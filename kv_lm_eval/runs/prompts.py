@@ -1,7 +1,7 @@
 """Prompts as the runner takes them, and the steps that turn a benchmark's text into one."""
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,8 @@ _FIXED_DATE = (
     " | replace('%A', 'Friday') }}{% endmacro %}{{ '' }}"
 )
 
+Keep = Callable[[int, int, dict[str, Any]], None]  # stores a prompt's "output" and "cache" under a setting
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -27,6 +29,7 @@ class Prompt:
     truncated: bool = False
     thinking: bool = False  # the prompt ends inside the model's reasoning
     evidence: Sequence[str] = ()  # text that holds the answer; an inspection page marks it
+    identity: str = ""  # tells apart samples that have no tokens of their own
 
     def request(self) -> "Request":
         from kv_lm_eval.engine import Request
@@ -38,8 +41,11 @@ class Prompt:
 class Task:
     name: str
     prompts: Sequence[Prompt]
-    options: Mapping[str, Any]  # for Engine.generate
+    options: Mapping[str, Any]  # for Engine.generate, or for `work`
     source: Mapping[str, Any] = field(default_factory=dict)  # where the data came from, for provenance
+    # In place of generation: work(engine, prompts, settings, keep, seed=seed, **options).
+    work: Callable[..., None] | None = None
+    call_tokens: int = 2**22  # per call of the engine, which holds them as Python numbers
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,8 @@ class Summary:
     def notes(self) -> list[str]:
         notes = self.study.benchmark.notes(self.study)
         counts = [len(leaf.samples) for leaf in _leaves(self.columns.headline) if leaf.samples]
-        if self.by_method() and min(counts, default=0) < _FEW_SAMPLES:
+        headlines = (self.headline(experiment) for experiment in self.study.experiments)
+        if self.by_method() and any(cell.interval for cell in headlines) and min(counts, default=0) < _FEW_SAMPLES:
             notes.append(f"With fewer than {_FEW_SAMPLES} samples in a group, bootstrap intervals are too narrow.")
         return notes
 
@@ -77,7 +78,9 @@ class Summary:
         def passes(cell: Cell) -> bool:
             if cell.interval is None or cell.samples < cell.expected:
                 return False
-            return (cell.interval[1] if self.study.benchmark.lower_is_better else -cell.interval[0]) <= tolerance + 1e-9
+            return (
+                cell.interval[1] if self.columns.headline.lower_is_better else -cell.interval[0]
+            ) <= tolerance + 1e-9
 
         return next((each for each in reversed(experiments) if passes(self.headline(each))), None)
 
@@ -114,15 +117,14 @@ def _leaf(column: Column, experiment: Experiment, dense: Experiment | None) -> _
         )
         weights = np.vstack([np.ones(len(paired)), _resampling(len(paired), str(paired[0]))]) / len(paired)
         differences = column.statistic(weights @ ours) - column.statistic(weights @ theirs)
-        if len(paired) < 2:
+        if len(paired) < 2 or not column.resampled:
             differences[1:] = np.nan
     identical = sum(experiment.outcomes[sample].output == baseline[sample].output for sample in paired)
     caches = [outcome.cache for outcome in own if outcome.cache]
     sizes = [sum(cache[name] for cache in caches) for name in ("kept", "seen", "bytes", "dense_bytes", "shrunk")]
-    score = float(column.statistic(_scores(own).sum(0) / len(own))) if own else None
-    return _Leaf(
-        score, differences, np.array([len(own), len(column.samples), len(paired), identical, len(caches), *sizes])
-    )
+    score = float(column.statistic(_scores(own).sum(0) / len(own))) if own else np.nan
+    counts = np.array([len(own), len(column.samples), len(paired), identical, len(caches), *sizes])
+    return _Leaf(score if np.isfinite(score) else None, differences, counts)
 
 
 def _leaves(column: Column) -> Iterator[Column]:
@@ -141,7 +143,7 @@ def _combine(column: Column, value: Callable[[Column], Any]) -> Any:
     )
 
 
-def _cell(column: Column, leaves: dict[int, _Leaf]) -> Cell:
+def _cell(column: Column, leaves: dict[int, _Leaf], has_answers: bool) -> Cell:
     counts = sum((leaves[id(leaf)].counts for leaf in _leaves(column)), np.zeros(10)).tolist()
     samples, expected, paired, identical, measured, kept, seen, held, dense_bytes, shrunk = counts
     differences = _combine(column, lambda leaf: leaves[id(leaf)].differences)
@@ -153,9 +155,9 @@ def _cell(column: Column, leaves: dict[int, _Leaf]) -> Cell:
         score=_combine(column, lambda leaf: leaves[id(leaf)].score),
         samples=int(samples),
         expected=int(expected),
-        difference=None if differences is None else float(differences[0]),
+        difference=None if differences is None or not np.isfinite(differences[0]) else float(differences[0]),
         interval=interval,
-        identical=identical / paired if paired else None,
+        identical=identical / paired if paired and has_answers else None,
         kept_fraction=kept / seen if seen else None,
         bytes=held / measured if measured else None,
         size=held / dense_bytes if dense_bytes else None,
@@ -163,6 +165,7 @@ def _cell(column: Column, leaves: dict[int, _Leaf]) -> Cell:
     )
 
 
+@np.errstate(divide="ignore", invalid="ignore")  # a metric that no sample has is blank
 def summarise(study: Study) -> Summary:
     """Intervals are a paired percentile bootstrap, resampled within each column that has no parts."""
     columns, dense = study.benchmark.columns(study.references), study.dense
@@ -171,5 +174,8 @@ def summarise(study: Study) -> Summary:
     for key, leaf in {id(leaf): leaf for column in shown for leaf in _leaves(column)}.items():
         for experiment in study.experiments:
             leaves[experiment.name][key] = _leaf(leaf, experiment, dense)
-    cells = {name: {column.name: _cell(column, own) for column in shown} for name, own in leaves.items()}
+    cells = {
+        name: {column.name: _cell(column, own, study.benchmark.has_answers) for column in shown}
+        for name, own in leaves.items()
+    }
     return Summary(study, columns, cells)

@@ -1,6 +1,6 @@
 """Joins a store's plans and results into studies, which reports and official files are made from."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
@@ -80,7 +80,7 @@ def _agree(plan: Mapping[str, Any], others: Iterable[Mapping[str, Any]]) -> bool
     return all(a == b for samples in rivals for a, b in zip(plan["samples"], samples, strict=False))
 
 
-def load_studies(store: Store, only: Iterable[str] | None = None) -> list[Study]:
+def load_studies(store: Store, only: Collection[str] | None = None) -> list[Study]:
     """All that the store holds, or with `only`, what those plans asked for. Names are the same either way."""
     groups: list[dict[str, Any]] = []
     runs: dict[str, dict[str, Any]] = {}
@@ -94,20 +94,24 @@ def load_studies(store: Store, only: Iterable[str] | None = None) -> list[Study]
             groups.append(group := {})
         group.update(run)
 
-    studies, taken = [], set()
+    studies, taken, looks = [], set(), set()
     for group in groups:
         first_key, identity = next(iter(group)), next(iter(group.values()))["study"]
         short = file_name(PurePath(identity["model"]["name"]).name)
-        plain = not identity["departures"] and (identity["benchmark"], short.lower()) not in taken
-        if plain:
-            taken.add((identity["benchmark"], short.lower()))
+        name, protocol = (identity["benchmark"], short.lower()), {**identity["protocol"], **identity["departures"]}
+        mark = first_key[:6] if identity["departures"] or name in taken else ""
+        look = digest(name, protocol)
+        if look in looks:  # the same name and protocol, with other weights, precision or data
+            protocol["variant"] = mark
+        looks.add(look)
+        taken |= set() if mark else {name}
         plans = list(group.values()) if only is None else [group[key] for key in only if key in group]
         if plans:
-            studies.append(_join(store, plans, short, "" if plain else first_key[:6]))
+            studies.append(_join(store, plans, short, mark, protocol))
     return studies
 
 
-def _join(store: Store, plans: list[Mapping[str, Any]], model: str, mark: str) -> Study:
+def _join(store: Store, plans: list[Mapping[str, Any]], model: str, mark: str, protocol: Mapping[str, Any]) -> Study:
     """`mark` tells the study from others of the same model."""
     identity = plans[0]["study"]
     longest = {plan["task"]: plan for plan in plans}  # keeps the tasks' order
@@ -116,7 +120,7 @@ def _join(store: Store, plans: list[Mapping[str, Any]], model: str, mark: str) -
         load_benchmark(identity["benchmark"]),
         name=f"{model}_{mark}" if mark else model,
         model=model,
-        protocol={**identity["protocol"], **identity["departures"], **({"variant": mark} if mark else {})},
+        protocol=protocol,
         scoring=identity["scoring"],
         references={task: [sample["reference"] for sample in plan["samples"]] for task, plan in longest.items()},
         provenance={

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
+from itertools import groupby
 from typing import Any
 
 from tqdm import tqdm
@@ -14,66 +15,66 @@ from kv_lm_eval.engine.batching import chunked
 from kv_lm_eval.methods import Setting
 from kv_lm_eval.runs.benchmark import Protocol
 from kv_lm_eval.runs.files import digest
-from kv_lm_eval.runs.prompts import Prompt, Task
+from kv_lm_eval.runs.prompts import Keep, Prompt, Task
 from kv_lm_eval.runs.scoring import Scorer
 from kv_lm_eval.runs.store import Store
 from kv_lm_eval.runs.study import outcome_of, result_key
 
-_CALL_TOKENS = 2**22  # per call of the engine, which holds them as Python numbers
-
 
 @dataclass(frozen=True)
 class _Job:
-    task: str
+    task: Task
     prompt: Prompt
-    request: str  # its key
+    conditions: str  # the key of the model and the options
+    request: str  # the key of those and the prompt
 
     def __len__(self) -> int:
         return len(self.prompt.tokens)
 
 
+def _generate(
+    engine: Engine, prompts: Sequence[Prompt], settings: Sequence[Setting], keep: Keep, **options: Any
+) -> None:
+    def store(index: int, column: int, generation: Generation) -> None:
+        facts = {"new_tokens": len(generation.tokens), "finish_reason": generation.finish_reason}
+        keep(index, column, {"output": generation.text, "cache": vars(generation.cache), **facts})
+
+    engine.generate([prompt.request() for prompt in prompts], settings, on_result=store, **options)
+
+
 class Sweep:
-    def __init__(self, engine: Engine, model: Mapping[str, Any], settings: Sequence[Setting], scorer: Scorer) -> None:
+    """Tasks x settings under one protocol. Making one checks it, and runs nothing."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        model: Mapping[str, Any],
+        settings: Sequence[Setting],
+        protocol: Protocol,
+        tasks: Sequence[Task],
+        seed: int,
+    ) -> None:
         """`model` is the engine's `model_identity`."""
-        self.engine, self.model, self.settings, self.scorer = engine, model, settings, scorer
-        self.store: Store = scorer.store
+        self.engine, self.model, self.settings, self.protocol, self.seed = engine, model, settings, protocol, seed
+        for setting in settings:
+            engine.anatomy.check(setting)
         self.records = [
             {"key": digest(setting.describe()), "label": str(setting), "resolved": setting.describe()}
             for setting in settings
         ]
-
-    def run(self, protocol: Protocol, tasks: Sequence[Task], seed: int) -> list[str]:
-        """Returns the keys of its plans. They are stored first, so that a report knows what is still missing."""
-        plans = []
-        # Tasks with the same options share batches. So do samples that lack the same settings.
-        work: dict[tuple[str, tuple[int, ...]], list[_Job]] = defaultdict(list)
-        given: dict[str, Mapping[str, Any]] = {}
+        plans, self.jobs = [], []
         for task in tasks:
-            options = asdict(self.engine.resolve_options(**task.options, seed=seed))
-            given[conditions := digest(self.model, options)] = {**task.options, "seed": seed}
-            jobs = [_Job(task.name, prompt, _request_key(conditions, prompt)) for prompt in task.prompts]
-            plans.append(self._plan(protocol, task, options, jobs))
-            for job in jobs:
-                if missing := self._missing(job):
-                    work[conditions, missing].append(job)
+            options = {**task.options, "seed": seed}
+            options = options if task.work else asdict(engine.resolve_options(**options))
+            conditions = digest(model, options)
+            jobs = [_Job(task, prompt, conditions, _request_key(conditions, prompt)) for prompt in task.prompts]
+            plans.append(self._plan(task, options, jobs))
+            self.jobs += jobs
         run = digest(plans)
-        keys = [digest(run, plan["task"]) for plan in plans]
-        for key, plan in zip(keys, plans, strict=True):
-            self.store.put("plan", key, {**plan, "run": run})
+        self.plans = {digest(run, plan["task"]): {**plan, "run": run} for plan in plans}
 
-        total = sum(len(job) * len(missing) for (_, missing), jobs in work.items() for job in jobs)
-        layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} spent, {remaining} left"
-        with tqdm(total=total, desc=protocol.benchmark.name, bar_format=layout, smoothing=0, disable=not total) as bar:
-            for (conditions, missing), jobs in work.items():
-                for call in chunked(jobs, (len, _CALL_TOKENS)):
-                    self._generate(protocol, call, missing, given[conditions], bar)
-        return keys
-
-    def _missing(self, job: _Job) -> tuple[int, ...]:
-        done = self.store["result"]
-        return tuple(place for place, record in enumerate(self.records) if result_key(job.request, record) not in done)
-
-    def _plan(self, protocol: Protocol, task: Task, options: Mapping[str, Any], jobs: list[_Job]) -> dict[str, Any]:
+    def _plan(self, task: Task, options: Mapping[str, Any], jobs: list[_Job]) -> dict[str, Any]:
+        protocol = self.protocol
         study = {"benchmark": protocol.benchmark.name, "model": self.model, "protocol": protocol.shown}
         return {
             "study": study | {"departures": protocol.departures, "scoring": protocol.scoring},
@@ -93,25 +94,59 @@ class Sweep:
             ],
         }
 
-    def _generate(
-        self, protocol: Protocol, jobs: list[_Job], missing: tuple[int, ...], options: Mapping[str, Any], bar: tqdm
-    ) -> None:
-        def keep(index: int, column: int, generation: Generation) -> None:
-            job = jobs[index]
-            result = {
-                "output": generation.text,
-                "new_tokens": len(generation.tokens),
-                "finish_reason": generation.finish_reason,
-                "cache": vars(generation.cache),
+    def _missing(self, store: Store, job: _Job) -> tuple[int, ...]:
+        done = store["result"]
+        return tuple(place for place, record in enumerate(self.records) if result_key(job.request, record) not in done)
+
+    def outline(self, store: Store) -> list[dict[str, Any]]:
+        """A row per task: its size, and how much of it is still to do."""
+        rows = []
+        for name, grouped in groupby(self.jobs, lambda job: job.task.name):
+            jobs = list(grouped)
+            row = {
+                "suite": self.protocol.benchmark.name,
+                "task": name,
+                "samples": len(jobs),
+                "settings": len(self.settings),
             }
-            self.store.put("result", result_key(job.request, self.records[missing[column]]), result)
-            output = outcome_of(result, job.prompt.thinking).output
-            self.scorer.submit(protocol.benchmark, job.task, [output], job.prompt.reference, protocol.scoring)
+            sizes = {
+                "longest prompt": max(map(len, jobs)) or None,
+                "truncated": sum(job.prompt.truncated for job in jobs),
+            }
+            rows.append(row | sizes | {"to do": sum(len(self._missing(store, job)) for job in jobs)})
+        return rows
+
+    def run(self, scorer: Scorer) -> None:
+        """The plans are stored first, so that a report knows what is still missing."""
+        for key, plan in self.plans.items():
+            scorer.store.put("plan", key, plan)
+        # Tasks with the same options share batches. So do samples that lack the same settings.
+        work: dict[tuple[str, tuple[int, ...]], list[_Job]] = defaultdict(list)
+        for job in self.jobs:
+            if missing := self._missing(scorer.store, job):
+                work[job.conditions, missing].append(job)
+        total = sum(len(job) * len(missing) for (_, missing), jobs in work.items() for job in jobs)
+        layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} spent, {remaining} left"
+        with tqdm(
+            total=total, desc=self.protocol.benchmark.name, bar_format=layout, smoothing=0, disable=not total
+        ) as bar:
+            for (_, missing), jobs in work.items():
+                for call in chunked(jobs, (len, jobs[0].task.call_tokens)):
+                    self._call(scorer, call, missing, bar)
+
+    def _call(self, scorer: Scorer, jobs: list[_Job], missing: tuple[int, ...], bar: tqdm) -> None:
+        def keep(index: int, column: int, result: dict[str, Any]) -> None:
+            job, key = jobs[index], result_key(jobs[index].request, self.records[missing[column]])
+            scorer.store.put("result", key, result)
+            output = outcome_of(scorer.store["result"][key], job.prompt.thinking).output
+            scorer.submit(self.protocol.benchmark, job.task.name, [output], job.prompt.reference, self.protocol.scoring)
             bar.update(len(job))
 
-        requests = [job.prompt.request() for job in jobs]
-        self.engine.generate(requests, [self.settings[place] for place in missing], on_result=keep, **options)
+        task, settings = jobs[0].task, [self.settings[place] for place in missing]
+        (task.work or _generate)(
+            self.engine, [job.prompt for job in jobs], settings, keep, seed=self.seed, **task.options
+        )
 
 
 def _request_key(conditions: str, prompt: Prompt) -> str:
-    return digest(conditions, prompt.split, hashlib.sha256(prompt.tokens).hexdigest())
+    return digest(conditions, prompt.split, hashlib.sha256(prompt.tokens).hexdigest(), prompt.identity)

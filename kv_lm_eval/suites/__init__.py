@@ -1,1 +1,1 @@
-"""What benchmark commands are built from: the shared options, and a session that runs and reports."""
+"""The shared options and session that benchmark commands are built from, and the suites of the core."""

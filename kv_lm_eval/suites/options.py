@@ -3,6 +3,7 @@
 import argparse
 import logging
 from collections.abc import Callable, Iterable
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +11,13 @@ from kv_lm_eval import DEFAULT_MODEL
 from kv_lm_eval.errors import UsageError, unknown_name
 from kv_lm_eval.validation import Bound, NonNegativeInt, PositiveInt, converted
 
+Command = Callable[[argparse.ArgumentParser], None]  # adds its options, and sets `run`; its docstring is its help
+
 DEFAULT_METHODS = "snapkv,pyramidkv,h2o,tova,streaming"
+
+
+def installed_commands() -> dict[str, Command]:
+    return {entry.name: entry.load() for entry in entry_points(group="kv_lm_eval.commands")}
 
 
 def typed(hint: Any) -> Callable[[str], Any]:
@@ -65,11 +72,23 @@ def add_seed_option(parser: argparse.ArgumentParser, seed: int) -> None:
     parser.set_defaults(default_seed=seed)
 
 
+def add_run_options(parser: argparse.ArgumentParser, output_dir: str, seed: int = 0) -> None:
+    add = parser.add_argument
+    add_model_option(parser)
+    add("--limit", type=typed(PositiveInt), help="take only the first samples of each task")
+    add("--device", help="default: a GPU if there is one")
+    add("--dtype", choices=["auto", "float32", "bfloat16", "float16"], help="default: float32 on a CPU, else auto")
+    add_seed_option(parser, seed)
+    add("--output_dir", type=Path, default=Path(output_dir), help=f"a rerun there resumes (default: {output_dir})")
+    add("--dry_run", action="store_true", help="check the data and the lengths, list the work, and stop")
+    add_report_options(parser)
+
+
 def add_sweep_options(
     parser: argparse.ArgumentParser, output_dir: str, methods: str = DEFAULT_METHODS, seed: int = 0
 ) -> None:
     add = parser.add_argument
-    add_model_option(parser)
+    add_run_options(parser, output_dir, seed)
     add("--methods", "--method", type=listed(), default=methods, help=f"as in h2o,snapkv:kernel=5 (default: {methods})")
     sizes = parser.add_mutually_exclusive_group()
     ratios = "--ratios", "--ratio", "--compression_ratios", "--compression_ratio"
@@ -78,12 +97,6 @@ def add_sweep_options(
     sizes.add_argument(*budgets, type=listed(PositiveInt), metavar="B,...", help="entries per layer and KV head")
     add("--num_sink", type=typed(NonNegativeInt), help="for every method that does not give its own")
     add("--num_recent", type=typed(NonNegativeInt), help="likewise")
-    add("--limit", type=typed(PositiveInt), help="take only the first samples of each task")
-    add("--device", help="default: a GPU if there is one")
-    add("--dtype", choices=["auto", "float32", "bfloat16", "float16"], help="default: float32 on a CPU, else auto")
-    add_seed_option(parser, seed)
-    add("--output_dir", type=Path, default=Path(output_dir), help=f"a rerun there resumes (default: {output_dir})")
-    add_report_options(parser)
 
 
 def add_generation_options(parser: argparse.ArgumentParser) -> None:

@@ -12,11 +12,13 @@ from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods import DENSE, Compressor, Setting, method_class
 from kv_lm_eval.methods.setting import SIZES, split_setting
 from kv_lm_eval.report import print_tables, report_store, write_table_json
+from kv_lm_eval.report.tables import Table
+from kv_lm_eval.report.text import as_terminal
 from kv_lm_eval.runs.files import file_name
 from kv_lm_eval.runs.predictions import FileBenchmark
 from kv_lm_eval.runs.prompts import Task
 from kv_lm_eval.runs.scoring import Scorer
-from kv_lm_eval.runs.statistics import Summary, summarise
+from kv_lm_eval.runs.statistics import summarise
 from kv_lm_eval.runs.store import Store
 from kv_lm_eval.runs.study import load_studies
 from kv_lm_eval.suites.options import model_name
@@ -24,11 +26,12 @@ from kv_lm_eval.suites.options import model_name
 if TYPE_CHECKING:
     from kv_lm_eval.engine import Engine
     from kv_lm_eval.runs.benchmark import Protocol
+    from kv_lm_eval.runs.sweep import Sweep
 
 logger = logging.getLogger(__name__)
 
 
-def sweep_settings(options: argparse.Namespace) -> list[Setting]:
+def sweep_settings(options: argparse.Namespace, **forced: Any) -> list[Setting]:
     """Dense, then each method at each size. A method that names its own size runs at that one only."""
     sizes = [{"ratio": ratio} for ratio in options.ratios or []] + [{"budget": size} for size in options.budgets or []]
     settings = [DENSE]
@@ -39,6 +42,7 @@ def sweep_settings(options: argparse.Namespace) -> list[Setting]:
         shared = {field.name: getattr(options, field.name, None) for field in fields(kind)}
         shared = {key: shared[key] for key in shared.keys() & {"num_sink", "num_recent"} - spelled_out}
         parameters = {key: value for key, value in shared.items() if value is not None} | own
+        parameters |= forced if issubclass(kind, Compressor) else {}
         if not issubclass(kind, Compressor) or own.keys() & SIZES:
             settings.append(Setting.create(name, **parameters))
             continue
@@ -49,23 +53,80 @@ def sweep_settings(options: argparse.Namespace) -> list[Setting]:
     return list(dict.fromkeys(settings))
 
 
-class Session:
-    """Checks the options at once, and loads the model only when it is needed."""
+class Workspace:
+    """A model and an output folder. One command has its own; the suites of a sweep file share one."""
 
-    def __init__(self, options: argparse.Namespace) -> None:
-        self.options = options
-        self.settings = sweep_settings(options)
+    def __init__(self, options: argparse.Namespace, deferred: bool = False) -> None:
+        """With `deferred`, sweeps wait for `finish`."""
         if options.output_file and options.output_file.is_dir():
             raise UsageError(f"--output_file {options.output_file} is a folder.")
         if options.output_dir.exists() and not options.output_dir.is_dir():
             raise UsageError(f"--output_dir {options.output_dir} is not a folder.")
-        self.store = Store(options.output_dir)
+        self.options, self.deferred, self.store = options, deferred, Store(options.output_dir)
+        self.sweeps: list[Sweep] = []
+
+    @cached_property
+    def model_name(self) -> str:
+        return model_name(self.options)
 
     @cached_property
     def engine(self) -> "Engine":
         from kv_lm_eval.engine import Engine
 
-        return Engine(model_name(self.options), device=self.options.device, dtype=self.options.dtype)
+        return Engine(self.model_name, device=self.options.device, dtype=self.options.dtype)
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        from kv_lm_eval.engine.fingerprint import model_identity
+
+        return model_identity(self.engine.model, self.engine.tokenizer)
+
+    def finish(self, dry_run: bool, workbook: bool = False) -> None:
+        """Runs what is missing, prints the tables of these sweeps, and writes the reports of the whole folder."""
+        options, summaries = self.options, []
+        if dry_run:
+            print(as_terminal(Table([row for sweep in self.sweeps for row in sweep.outline(self.store)])))
+            return
+        with Scorer(self.store) as scorer:
+            for sweep in self.sweeps:
+                sweep.run(scorer)
+                studies = load_studies(self.store, only=sweep.plans)
+                scorer.score(studies)
+                summaries += [summarise(study) for study in studies]
+                print_tables(summaries[-len(studies) :], options.tolerance)
+                if isinstance(benchmark := sweep.protocol.benchmark, FileBenchmark):
+                    print("\nPredictions:")
+                    for experiment in studies[0].experiments:
+                        print(f"  {options.output_dir / benchmark.prediction_folder / experiment.name}")
+            if options.output_file:
+                write_table_json(summaries, options.output_file, options.tolerance)
+            report_store(scorer, options.output_dir, options.tolerance, workbook)
+        logger.info("Workbooks, tables and plots are in %s.", options.output_dir.resolve())
+
+
+class Session:
+    """One suite's run. It checks the options at once, and loads the model only when it is needed."""
+
+    def __init__(self, options: argparse.Namespace, settings: list[Setting] | None = None) -> None:
+        self.options, self.settings = options, settings or sweep_settings(options)
+        self.workspace: Workspace = getattr(options, "workspace", None) or Workspace(options)
+
+    @cached_property
+    def engine(self) -> "Engine":
+        return self.workspace.engine
+
+    def extend(self, length: int, one_batch: bool = False) -> None:
+        """Lets the model run past its own positions, for protocols that do so on purpose."""
+        from kv_lm_eval.engine import Engine
+
+        anatomy = self.engine.anatomy
+        beyond = anatomy.max_length is not None and length > anatomy.max_length
+        if beyond and not all(layer.rotation for layer in anatomy.layers):
+            raise UsageError(f"The model has {anatomy.max_length} positions, and cannot run at {length}.")
+        if beyond or one_batch:
+            self.engine = Engine(
+                self.engine.model, self.engine.tokenizer, max_length=length if beyond else None, one_batch=one_batch
+            )
 
     def fitting_lengths(self, given: Sequence[int] | None, defaults: Sequence[int]) -> list[int]:
         """Lengths beyond the model's positions are refused if asked for, and skipped if they are defaults."""
@@ -88,41 +149,22 @@ class Session:
         prompt, engine = task.prompts[index], self.engine
         request = prompt.request()
         [answers] = engine.generate([request], self.settings, **task.options, seed=self.options.seed)
-        [kept] = engine.kept_positions([request], self.settings[1:])
+        [kept] = engine.kept_positions([request], self.settings[1:], self.options.seed)
         title = f"{engine.model.name_or_path}: {task.name}, sample {index}"
         layers = engine.anatomy.compressed
         write_inspection(path, title, prompt, engine.tokenizer, list(map(str, self.settings)), answers, kept, layers)
         print(path)
 
-    def run(self, protocol: "Protocol", tasks: Sequence[Task]) -> list[Summary]:
-        """Runs what is missing, reports on the whole folder, and prints and returns this run's part."""
-        from kv_lm_eval.engine.fingerprint import model_identity
+    def run(self, protocol: "Protocol", tasks: Sequence[Task]) -> None:
         from kv_lm_eval.runs.sweep import Sweep
 
-        options = self.options
-        if getattr(options, "inspect", None) is not None:
+        options, workspace = self.options, self.workspace
+        if (index := getattr(options, "inspect", None)) is not None:
             for task in tasks:
-                self.inspect(
-                    task,
-                    options.inspect,
-                    options.output_dir / "inspect" / f"{file_name(task.name)}_{options.inspect}.html",
-                )
-            return []
-        seeded: dict[str, Any] = {"seed": options.seed} if options.seed != options.default_seed else {}
-        protocol = replace(protocol, departures={**protocol.departures, **seeded})
-        with Scorer(self.store) as scorer:
-            model = model_identity(self.engine.model, self.engine.tokenizer)
-            plans = Sweep(self.engine, model, self.settings, scorer).run(protocol, tasks, options.seed)
-            studies = load_studies(self.store, only=plans)
-            scorer.score(studies)
-            summaries = [summarise(study) for study in studies]
-            print_tables(summaries, options.tolerance)
-            if options.output_file:
-                write_table_json(summaries, options.output_file, options.tolerance)
-            report_store(scorer, options.output_dir, options.tolerance)
-        if isinstance(protocol.benchmark, FileBenchmark):
-            print("\nPredictions:")
-            for experiment in summaries[0].study.experiments:
-                print(f"  {options.output_dir / protocol.benchmark.prediction_folder / experiment.name}")
-        logger.info("Workbooks, tables and plots are in %s.", options.output_dir.resolve())
-        return summaries
+                self.inspect(task, index, options.output_dir / "inspect" / f"{file_name(task.name)}_{index}.html")
+            return
+        if options.seed != options.default_seed:
+            protocol = replace(protocol, departures={**protocol.departures, "seed": options.seed})
+        workspace.sweeps.append(Sweep(self.engine, workspace.identity, self.settings, protocol, tasks, options.seed))
+        if not workspace.deferred:
+            workspace.finish(options.dry_run)

@@ -9,13 +9,13 @@ QUERY_BLOCK = 256
 _COLUMN_SUM_ROWS = 64
 
 
-def _logits(q: Tensor, k: Tensor, rule: AttentionRule) -> Tensor:
+def logits(q: Tensor, k: Tensor, rule: AttentionRule) -> Tensor:
     """(batch, KV heads, group, queries, keys) in float32. Keys are never repeated for a group."""
     batch, _, queries, d = q.shape
-    logits = (q.float() * rule.scale).reshape(batch, k.shape[1], -1, d) @ k.float().mT
+    scores = (q.float() * rule.scale).reshape(batch, k.shape[1], -1, d) @ k.float().mT
     if rule.softcap:
-        logits.div_(rule.softcap).tanh_().mul_(rule.softcap)
-    return logits.unflatten(2, (-1, queries))
+        scores.div_(rule.softcap).tanh_().mul_(rule.softcap)
+    return scores.unflatten(2, (-1, queries))
 
 
 def partial_attention(
@@ -30,11 +30,11 @@ def partial_attention(
         mask = None if hidden is None else q.new_zeros(hidden.shape).masked_fill_(hidden, torch.finfo(q.dtype).min / 2)
         # The kernel behind SDPA, called directly because SDPA drops the log-sum-exp.
         return torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask, scale=rule.scale)
-    logits = _logits(q, k, rule)
+    scores = logits(q, k, rule)
     if hidden is not None:
-        logits.masked_fill_(hidden[:, :, None], -1e30)
-    out = logits.softmax(-1).flatten(2, 3).to(v.dtype) @ v
-    return out.view(q.shape), logits.logsumexp(-1).flatten(1, 2)
+        scores.masked_fill_(hidden[:, :, None], -1e30)
+    out = scores.softmax(-1).flatten(2, 3).to(v.dtype) @ v
+    return out.view(q.shape), scores.logsumexp(-1).flatten(1, 2)
 
 
 def self_attention(
@@ -68,9 +68,9 @@ def column_sums(q: Tensor, k: Tensor, rule: AttentionRule) -> Tensor:
     for first in range(skipped, length, _COLUMN_SUM_ROWS):
         end = min(first + _COLUMN_SUM_ROWS, length)
         start = max(0, first - rule.window + 1) if rule.window else 0
-        logits = _logits(q[:, :, first - skipped : end - skipped], k[:, :, start:end], rule)
-        logits[..., first - start :].masked_fill_(index[first:end, None] < index[first:end], -torch.inf)
+        scores = logits(q[:, :, first - skipped : end - skipped], k[:, :, start:end], rule)
+        scores[..., first - start :].masked_fill_(index[first:end, None] < index[first:end], -torch.inf)
         if rule.window:
-            logits.masked_fill_(index[first:end, None] - index[start:end] >= rule.window, -torch.inf)
-        sums[..., start:end] += logits.softmax(-1).flatten(2, 3).sum(2)
+            scores.masked_fill_(index[first:end, None] - index[start:end] >= rule.window, -torch.inf)
+        sums[..., start:end] += scores.softmax(-1).flatten(2, 3).sum(2)
     return sums / (q.shape[1] // k.shape[1])

@@ -1,0 +1,59 @@
+"""Turns keys to other positions, with the model's own RoPE."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Rotation:
+    frequencies: tuple[float, ...]  # one per pair of numbers; none in a layer without RoPE
+    interleaved: bool = False  # pairs are neighbours, not the two halves
+
+    def turn(self, keys: Tensor, steps: Tensor) -> Tensor:
+        """Keys (..., d) as they would be `steps` (...) positions later."""
+        pairs = len(self.frequencies)
+        if not pairs:
+            return keys
+        angles = steps[..., None] * _on_device(self.frequencies, keys.device)
+        shape, axis = ((pairs, 2), -1) if self.interleaved else ((2, pairs), -2)
+        x, y = keys[..., : 2 * pairs].float().unflatten(-1, shape).unbind(axis)
+        cos, sin = angles.cos(), angles.sin()
+        turned = torch.stack([x * cos - y * sin, x * sin + y * cos], axis).flatten(-2)
+        return torch.cat([turned.to(keys.dtype), keys[..., 2 * pairs :]], -1)
+
+    def renumber(self, keys: Tensor, positions: Tensor, following: Tensor | int) -> Tensor:
+        """Closes the gaps between (..., count, d) keys, so that they end just before the position `following`.
+
+        RoPE sees only distances, so this equals numbering them from 0 and going on from their count.
+        """
+        count = positions.shape[-1]
+        return self.turn(keys, following + torch.arange(-count, 0, device=keys.device) - positions)
+
+
+@cache
+def _on_device(frequencies: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor(frequencies, device=device)
+
+
+def candidate_rotations(model: Any) -> list[Rotation]:
+    found = {
+        tuple(each.float().flatten().tolist()) for name, each in model.named_buffers() if name.endswith("inv_freq")
+    }
+    return [Rotation(()), *(Rotation(each, interleaved) for each in sorted(found) for interleaved in (False, True))]
+
+
+def find_rotation(candidates: Iterable[Rotation], before: Tensor, after: Tensor, steps: int) -> Rotation | None:
+    """The rotation that explains how a layer's keys changed when their positions moved, if one does."""
+    moved = torch.tensor(steps, device=before.device)
+    errors = {
+        each: float((each.turn(before, moved).float() - after.float()).norm() / after.float().norm())
+        for each in candidates
+        if 2 * len(each.frequencies) <= before.shape[-1]
+    }
+    best = min(errors, key=errors.__getitem__)
+    return best if errors[best] < max(1e-3, 4 * torch.finfo(before.dtype).eps) else None

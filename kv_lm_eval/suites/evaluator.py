@@ -1,0 +1,238 @@
+"""Runs lm-eval's evaluator once per setting, on answers that one sweep of the engine stored for all settings."""
+
+import json
+import random
+import re
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import chdir
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lm_eval.evaluator import evaluate
+from lm_eval.tasks import TaskManager
+from tqdm import tqdm
+
+from kv_lm_eval.engine import CacheSize, Engine, Generation, Score
+from kv_lm_eval.errors import UsageError, unknown_name
+from kv_lm_eval.harness.model import KVCompressedLM, Pending
+from kv_lm_eval.methods import Setting
+from kv_lm_eval.runs.downloads import fetching
+from kv_lm_eval.runs.files import digest
+from kv_lm_eval.runs.prompts import Keep, Prompt, Task
+from kv_lm_eval.suites.session import Session
+from kv_lm_eval.suites.zeroshot import AGGREGATES
+
+_LM_EVAL_SEED = 1234  # its default for NumPy, torch and few-shot draws
+
+
+class _StoredLM(KVCompressedLM):
+    """Answers for `self.setting` from the store. A miss computes every setting that the request lacks."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session.engine.model, tokenizer=session.engine.tokenizer, method="dense")
+        self.session = session
+        self.sizes: dict[tuple[str, int | None], list[CacheSize]] = defaultdict(list)
+
+    def _run(
+        self,
+        run: Callable[..., Any],
+        pending: list[Pending],
+        kind: str,
+        disable_tqdm: bool,
+        remember: Callable[[int, Any], None],
+        **options: Any,
+    ) -> list[Any]:
+        session, generating = self.session, kind == "generate_until"
+        options.setdefault("seed", torch.initial_seed())
+        conditions = digest(
+            session.workspace.identity, asdict(session.engine.resolve_options(**options)) if generating else options
+        )
+        names = {setting: digest(setting.describe()) for setting in session.settings}
+        keys = [digest(conditions, vars(each.request)) for each in pending]
+        stored, work = session.workspace.store["response"], defaultdict(list)
+        for index, key in enumerate(keys):
+            if f"{key}-{names[self.setting]}" not in stored:
+                work[tuple(setting for setting, name in names.items() if f"{key}-{name}" not in stored)].append(index)
+        with tqdm(
+            total=sum(len(settings) * len(work[settings]) for settings in work), desc=kind, disable=not work
+        ) as bar:
+            for settings, indices in work.items():
+
+                def store(
+                    place: int, column: int, result: Any, settings: Any = settings, indices: Any = indices
+                ) -> None:
+                    record = vars(result) | {"cache": vars(result.cache)}
+                    session.workspace.store.put("response", f"{keys[indices[place]]}-{names[settings[column]]}", record)
+                    bar.update()
+
+                run([pending[index].request for index in indices], settings, on_result=store, **options)
+        results = []
+        for index, (key, each) in enumerate(zip(keys, pending, strict=True)):
+            record = stored[f"{key}-{names[self.setting]}"]
+            results.append((Generation if generating else Score)(**record | {"cache": CacheSize(**record["cache"])}))
+            self.sizes[each.origin].append(results[-1].cache)
+            remember(index, results[-1])
+        return results
+
+
+def _metrics(task: Any) -> list[dict[str, Any]]:
+    filters = [each["name"] for each in task.get_config("filter_list") or []] or ["none"]
+    return [
+        {
+            "name": name,
+            "filter": each,
+            "aggregate": aggregate.__name__,
+            "lower_is_better": task.higher_is_better()[name] is False,
+        }
+        for each in filters
+        for name, aggregate in task.aggregation().items()
+    ]
+
+
+def _answer(sample: dict[str, Any]) -> Any:
+    """What is compared with dense's: the likeliest choice, or else the responses."""
+    responses = [each[0] for each in sample["resps"]]
+    if len(responses) > 1 and all(isinstance(each, tuple) for each in responses):
+        return int(np.argmax([logprob for logprob, _ in responses]))
+    return responses
+
+
+class Evaluator:
+    def __init__(self, session: Session) -> None:
+        self.session, self.options = session, session.options
+        manager = TaskManager(
+            include_path=self.options.include_path and str(self.options.include_path.resolve()),
+            metadata={"pretrained": session.workspace.model_name},  # tasks that make their own data need the tokenizer
+        )
+        for name in set(self.options.tasks) - set(manager.all_tasks):
+            raise unknown_name("lm-eval task", name, manager.all_tasks, where="see `lm_eval ls tasks`")
+        self.loaded: dict[str, Any] = {}
+        self.groups: dict[str, tuple[str, bool]] = {}  # the task's column in the summary, and whether sizes weigh
+        self._seed()
+        for name in self.options.tasks:
+            with (
+                chdir(self._data_folder()),
+                fetching(f"the data of {name}"),
+            ):  # datasets prefers a local folder to the hub
+                found = manager.load([name])
+            group = found["groups"].get(name)
+            pooled = group is not None and bool(group.aggregate_metric_list)
+            for task in found["tasks"]:
+                self.groups.setdefault(
+                    task, (name, group.aggregate_metric_list[0].weight_by_size) if pooled else (task, False)
+                )
+            self.loaded |= found["tasks"]
+        self.model = _StoredLM(session)
+
+    def _data_folder(self) -> Path:
+        folder = self.options.data_dir or Path()
+        if not folder.is_dir():
+            raise UsageError(f"--data_dir {folder} is not a folder.")
+        return folder / "hub" if self.options.data_dir and (folder / "hub").is_dir() else folder
+
+    def _seed(self) -> None:
+        """As lm-eval's own command does, when --seed is 0."""
+        seed, shots = self.options.seed, self.options.num_fewshot
+        random.seed(seed)
+        np.random.seed(_LM_EVAL_SEED + seed)
+        torch.manual_seed(_LM_EVAL_SEED + seed)
+        for task in self.loaded.values():
+            own = task.get_config("num_fewshot")
+            task.set_config("num_fewshot", 0 if own == 0 else (own or 0) if shots is None else shots)
+            task.set_fewshot_seed(_LM_EVAL_SEED + seed)
+
+    def tasks(self) -> list[Task]:
+        """A sample is a document. Its key covers its requests, and all that turns their answers into metrics."""
+        self._seed()
+        tasks, chat = [], self.options.apply_chat_template
+        for name, task in self.loaded.items():
+            if getattr(task, "UNSAFE_CODE", False):
+                raise UsageError(f"{name} executes the model's output. Run it with lm_eval, which asks for consent.")
+            template = {"chat_template": self.model.apply_chat_template, "fewshot_as_multiturn": True} if chat else {}
+            task.build_all_requests(limit=self.options.limit, apply_chat_template=chat, **template)
+            requests = defaultdict(list)
+            for request in task.instances:
+                requests[request.doc_id].append(request)
+            metrics, config = (
+                _metrics(task),
+                {key: value for key, value in task.dump_config().items() if key != "metadata"},
+            )
+            whole = any(
+                metric["aggregate"] not in AGGREGATES for metric in metrics
+            )  # its value depends on all documents
+            rules = digest(
+                re.sub(" at 0x[0-9a-f]+", "", json.dumps(config, default=str)),
+                version("lm_eval"),
+                whole and len(requests),
+            )
+            prompts = [
+                Prompt(
+                    array("I"),
+                    0,
+                    {"task": name, "document": number}
+                    | ({} if place else {"metrics": metrics, "group": self.groups[name]}),
+                    identity=digest(rules, number, own[0].doc, [request.args for request in own]),
+                )
+                for place, (number, own) in enumerate(requests.items())
+            ]
+            source = {"lm_eval": version("lm_eval"), "shots": task.get_config("num_fewshot")}
+            tasks.append(
+                Task(
+                    name,
+                    prompts,
+                    {},
+                    source | {"checksum": digest([each.identity for each in prompts])},
+                    work=self._work,
+                )
+            )
+        return tasks
+
+    def _work(
+        self, engine: Engine, prompts: Sequence[Prompt], settings: Sequence[Setting], keep: Keep, seed: int
+    ) -> None:
+        places = {(prompt.reference["task"], prompt.reference["document"]): at for at, prompt in enumerate(prompts)}
+        tasks = {name: self.loaded[name] for name, _ in places}
+        chat = self.options.apply_chat_template
+        for column, setting in enumerate(settings):
+            self._seed()
+            self.model.setting = setting
+            self.model.sizes.clear()
+            loaded = {"tasks": tasks, "groups": {}, "group_map": {}}
+            results = evaluate(
+                self.model,
+                loaded,
+                self.options.limit,
+                bootstrap_iters=0,
+                apply_chat_template=chat,
+                fewshot_as_multiturn=chat,
+            )
+            for name in tasks:
+                for document, output in self._outputs(name, results):
+                    if (name, document) in places:
+                        sizes = [vars(size) for size in self.model.sizes[name, document]]
+                        cache = (
+                            {field: sum(size[field] for size in sizes) / len(sizes) for field in sizes[0]}
+                            if sizes
+                            else None
+                        )
+                        keep(places[name, document], column, {"output": output, "cache": cache})
+
+    def _outputs(self, name: str, results: dict[str, Any]) -> Iterator[tuple[int, dict[str, Any]]]:
+        samples: dict[int, dict[str, Any]] = defaultdict(dict)
+        for sample in results["samples"][name]:
+            samples[sample["doc_id"]][sample["filter"]] = sample
+        metrics = _metrics(self.loaded[name])
+        for document, by_filter in samples.items():
+            numbers: list[float] = []
+            for metric in metrics:
+                value = by_filter[metric["filter"]].get(metric["name"])
+                if metric["aggregate"] not in AGGREGATES:
+                    value = results["results"][name].get(f"{metric['name']},{metric['filter']}")
+                numbers += map(float, (0, 0) if value is None else value if isinstance(value, tuple) else (value, 1))
+            yield document, {"answer": _answer(next(iter(by_filter.values()))), "metrics": numbers}

@@ -1,0 +1,29 @@
+# The minimum preset and more. It needs a model with at least 32,768 positions.
+methods: [snapkv, pyramidkv, h2o, tova, streaming, mean]
+suites:
+  - suite: perplexity
+    dataset: wikitext2
+    ratios: [2, 4, 8]
+  - suite: perplexity
+    dataset: c4
+    ratios: [2, 4, 8]
+  - suite: zeroshot
+    ratios: [2]
+  - suite: zeroshot
+    ratios: [4, 8]
+    num_sink: 4
+    num_recent: 8
+  - suite: longbench
+    tasks: [narrativeqa, qasper, multifieldqa_en, hotpotqa, 2wikimqa, musique, gov_report, qmsum, multi_news, trec,
+            triviaqa, samsum, passage_count, passage_retrieval_en, lcc, repobench-p]
+    budgets: [64, 128, 256, 512, 1024, 2048]
+  - suite: niah
+    ratios: [4]
+    context_lengths: [1024, 2048, 4096, 8192, 16384, 32768]
+  - suite: ruler
+    ratios: [4]
+    context_lengths: [4096, 8192, 16384, 32768]
+  - suite: efficiency
+    ratios: [4]
+    context_lengths: [4096, 8192]
+    batch_sizes: [1, 4, 8, 16]

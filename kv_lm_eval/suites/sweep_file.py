@@ -1,0 +1,109 @@
+"""`kv-eval run`: several suites from one file, with the model loaded once."""
+
+import argparse
+from collections.abc import Mapping
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, NoReturn
+
+from kv_lm_eval.errors import UsageError, unknown_name
+from kv_lm_eval.runs.files import read_text
+from kv_lm_eval.suites import options as shared
+from kv_lm_eval.validation import converted
+
+PRESETS = ("minimum", "full")
+_PATHS = ("data_dir", "haystack", "include_path", "output_dir")
+_ONCE = ("model", "device", "dtype", "output_dir", "output_file", "tolerance")  # the same for all suites
+_OVERRIDES = (*_ONCE, "methods", "limit", "seed", "data_dir")
+
+
+class _SuiteParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+    def flags(self) -> dict[str, argparse.Action]:
+        return {flag[2:]: action for action in self._actions for flag in action.option_strings if action.dest != "help"}
+
+
+def _load(name: str) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The options for all suites, and each suite's own. Paths in a file are relative to it."""
+    import yaml
+
+    path = Path(name)
+    if not path.is_file() and name not in PRESETS:
+        raise UsageError(f"{name} is neither a file nor a preset ({', '.join(PRESETS)}).")
+    text = (
+        read_text(path) if path.is_file() else files(__package__).joinpath("presets", f"{name}.yaml").read_text("utf-8")
+    )
+    try:
+        content = yaml.load(text, yaml.BaseLoader)  # all text, as on a command line
+    except yaml.YAMLError as error:
+        raise UsageError(f"{name} is not valid YAML: {error}") from None
+    suites = content.pop("suites", None) if isinstance(content, dict) else None
+    if not (isinstance(suites, list) and suites and all(isinstance(each, dict) and "suite" in each for each in suites)):
+        raise UsageError(f"{name} needs a list `suites`, each with a `suite` such as perplexity.")
+    for entry in (content, *suites):
+        for key in entry.keys() & _PATHS:
+            entry[key] = path.parent / Path(str(entry[key])).expanduser()
+    return content, suites
+
+
+def _parse(
+    entry: Mapping[str, Any], common: Mapping[str, Any], overrides: Mapping[str, Any], taken: set[str]
+) -> argparse.Namespace:
+    """A suite's options: the command line's over its own, and its own over the file's."""
+    commands, parser = shared.installed_commands(), _SuiteParser(allow_abbrev=False)
+    suites = sorted(commands.keys() - {"run", "inspect"})
+    if entry["suite"] not in suites:
+        raise unknown_name("suite", entry["suite"], suites)
+    commands[entry["suite"]](parser)
+    flags, own = parser.flags(), {key: value for key, value in entry.items() if key != "suite"}
+    for key in own:
+        if key not in flags:
+            raise unknown_name("option", key, flags)
+        if flags[key].dest in _ONCE:
+            raise UsageError(f"{key} is the same for all suites. Give it at the top of the file.")
+    taken |= common.keys() & flags
+    chosen: dict[str, tuple[str, Any]] = {}
+    for key, value in [*common.items(), *own.items(), *overrides.items()]:
+        if key in flags:  # a ratio replaces a budget, and the reverse
+            chosen[flags[key].dest.replace("budgets", "ratios")] = key, value
+    arguments = []
+    for key, value in chosen.values():
+        if flags[key].nargs == 0:
+            arguments += [f"--{key}"] * converted(key, value, bool)
+        else:
+            arguments.append(f"--{key}={','.join(map(str, value)) if isinstance(value, list) else value}")
+    return parser.parse_args(arguments)
+
+
+def _run(options: argparse.Namespace) -> None:
+    common, entries = _load(options.file)
+    overrides = {key: value for key in _OVERRIDES if (value := getattr(options, key)) is not None}
+    common.setdefault("output_dir", Path("results", Path(options.file).stem))
+    taken = set[str]()
+    suites = []
+    for number, entry in enumerate(entries, 1):
+        try:
+            suites.append(_parse(entry, common, overrides, taken))
+        except UsageError as error:
+            raise UsageError(f"{options.file}, suite {number} ({entry['suite']}): {error}") from None
+    for key in common.keys() - taken:
+        raise UsageError(f"{options.file}: none of its suites takes {key}.")
+
+    from kv_lm_eval.suites.session import Workspace
+
+    workspace = Workspace(suites[0], deferred=True)
+    for suite in suites:  # this checks all data and lengths, and runs nothing yet
+        suite.workspace = workspace
+        suite.run(suite)
+    workspace.finish(dry_run=options.dry_run, workbook=True)
+
+
+def command(parser: argparse.ArgumentParser) -> None:
+    """Run several suites from a YAML file or a preset, and write one workbook."""
+    parser.add_argument("file", metavar="FILE", help=f"a sweep file, or one of the presets {', '.join(PRESETS)}")
+    shared.add_run_options(parser, output_dir="results/<file>")
+    parser.add_argument("--methods", type=shared.listed(), help="for every suite")
+    parser.add_argument("--data_dir", type=Path, help="a folder with each suite's data, or a folder for each")
+    parser.set_defaults(run=_run, **dict.fromkeys(_OVERRIDES))

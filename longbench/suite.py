@@ -51,7 +51,9 @@ class Suite(FileBenchmark):
         notes = []
         if len(study.references) < len(self.tasks):
             notes.append(f"Means cover {len(study.references)} of {self.name}'s {len(self.tasks)} tasks.")
-        if limited := [task for task, facts in tasks.items() if facts.get("limited")]:
+        if limited := [
+            task for task, facts in tasks.items() if facts.get("limited") and not self.official_samples(task)
+        ]:
             notes.append(
                 f"Only the first samples ran, so scores do not compare with published ones: {', '.join(limited)}."
             )

@@ -72,6 +72,9 @@ class LongBench(Suite):
     prediction_folder = "pred"
     prediction_schema: ClassVar[Schema] = {"pred": str, "answers": list[str | int]}
 
+    def official_samples(self, task: str) -> int | None:
+        return {"multifieldqa_en": 150, "lcc": 500, "repobench-p": 500}.get(task, 200)
+
     def download(self, name: str) -> zipfile.Path:
         return longbench_file(name)
 
@@ -105,13 +108,15 @@ class LongBench(Suite):
         everything = Column("All", parts=tuple(tasks.values()))
         english = [task for task in TASKS if not TASKS[task].chinese]
         chinese = [task for task in TASKS if TASKS[task].chinese or TASKS[task].category == CODE]
-        published = []  # only where all their tasks ran, since readers will hold them against papers
+        published = []
         if tasks.keys() >= set(english):
-            published.append(Column("English, mean of 16 tasks", parts=tuple(tasks[task] for task in english)))
+            published.append(
+                Column("English, mean of 16 tasks", parts=tuple(tasks[task] for task in english), only_whole=True)
+            )
         for language, names in (("English", english), ("Chinese", chinese)):
             if tasks.keys() >= set(names):
                 parts = _categories({task: tasks[task] for task in names})
-                published.append(Column(f"{language}, mean of categories", parts=tuple(parts)))
+                published.append(Column(f"{language}, mean of categories", parts=tuple(parts), only_whole=True))
         return Columns(list(tasks.values()), [*_categories(tasks), everything, *published], everything)
 
 
@@ -121,6 +126,9 @@ class LongBenchE(LongBench):
     row_schema: ClassVar[Schema] = {**LongBench.row_schema, "length": int | float}
     prediction_folder = "pred_e"
     prediction_schema: ClassVar[Schema] = {**LongBench.prediction_schema, "length": int | float}
+
+    def official_samples(self, task: str) -> int | None:
+        return None
 
     def data_files(self, task: str) -> Sequence[str]:
         return [f"{task}_e.jsonl"]

@@ -32,6 +32,9 @@ class LongBenchV2(Suite):
     prediction_schema: ClassVar[Schema] = dict.fromkeys(["response", *_LABELS], str)
     prediction_field = "response"
 
+    def official_samples(self, task: str) -> int:
+        return 503
+
     def data_files(self, task: str) -> Sequence[str]:
         return ["data.json", "data.jsonl"]
 

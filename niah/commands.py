@@ -60,7 +60,7 @@ def _tasks(session: "Session", lengths: Sequence[int] | None, depths: Sequence[f
     grid = Grid(haystack, sorted(depths), trials, options.seed, options.question == "seen")
     source: dict[str, object] = {"haystack": prose.label, "checksum": digest(prose.text)}
     fitting = session.fitting_lengths(lengths, LENGTHS)
-    return [grid.task(name, needle, length, source) for name, needle in needles.items() for length in fitting]
+    return [task for name in needles for length in fitting for task in grid.tasks(name, needles[name], length, source)]
 
 
 def sweep(parser: argparse.ArgumentParser) -> None:
@@ -70,9 +70,15 @@ def sweep(parser: argparse.ArgumentParser) -> None:
         from kv_lm_eval.suites.session import Session
 
         session = Session(options)
-        tasks = _tasks(session, options.context_lengths, options.depth_percents, options.num_trials)
-        tasks = [replace(task, prompts=task.prompts[: options.limit]) for task in tasks]
-        session.run(Protocol(NIAH, *shared.question_protocol(options), {}), tasks)
+        trials = min(options.num_trials, options.limit or options.num_trials)
+        tasks = _tasks(session, options.context_lengths, options.depth_percents, trials)
+        shown, departures = shared.question_protocol(options)
+        own = [
+            getattr(options, name)
+            for name in ("needle", "retrieval_question", "answer", "answer_prefix", "max_new_tokens")
+        ]
+        departures = departures | ({"needle": digest(own)[:6]} if own != [None] * len(own) else {})
+        session.run(Protocol(NIAH, shown, departures, {}, data=tasks[0].source["checksum"]), tasks)
 
     add = parser.add_argument
     shared.add_sweep_options(parser, output_dir="results/niah")

@@ -10,25 +10,25 @@ from kv_lm_eval.report.plots import panels, title_of
 from kv_lm_eval.report.tables import printable
 from kv_lm_eval.runs.statistics import Summary
 from kv_lm_eval.runs.study import Experiment
-from niah.scoring import cell_name, needle_and_length
+from niah.scoring import Place
 
-_Strip = tuple[str, Experiment, str]  # one column of a map: its label, experiment and task
+_Strip = tuple[str, Experiment, str, int]  # one column of a map: its label, experiment, needle and length
 _MAX_NUMBERED_CELLS = 250
 
 
 def _draw(axes: Any, summary: Summary, strips: Sequence[_Strip], title: str, across: str) -> Any:
-    depths = sorted({reference["depth"] for _, _, task in strips for reference in summary.study.references[task]})
+    depths = sorted({Place.of(task).depth for task in summary.study.references})
     grid = np.full((len(depths), len(strips)), np.nan)
-    for column, (_, experiment, task) in enumerate(strips):
+    for column, (_, experiment, needle, length) in enumerate(strips):
         for row, depth in enumerate(depths):
-            if (cell := summary.cells[experiment.name].get(cell_name(task, depth))) and cell.score is not None:
+            if (
+                cell := summary.cells[experiment.name].get(str(Place(needle, length, depth)))
+            ) and cell.score is not None:
                 grid[row, column] = cell.score
                 if grid.size <= _MAX_NUMBERED_CELLS:
                     colour = "black" if 20 < cell.score < 80 else "white"
                     axes.text(column, row, f"{cell.score:.0f}", ha="center", va="center", fontsize=7, color=colour)
-    axes.set_xticks(
-        range(len(strips)), [printable(label) for label, _, _ in strips], rotation=45, ha="right", fontsize=8
-    )
+    axes.set_xticks(range(len(strips)), [printable(label) for label, *_ in strips], rotation=45, ha="right", fontsize=8)
     axes.set_yticks(range(len(depths)), [f"{depth:g}" for depth in depths], fontsize=8)
     axes.set(xlabel=across, ylabel="depth, %")
     axes.set_title(printable(title), fontsize=10)
@@ -47,25 +47,23 @@ def _figure(path: Path, summary: Summary, maps: dict[str, Sequence[_Strip]], acr
 
 def draw_heatmaps(summary: Summary, stem: Path) -> None:
     """A picture per setting, and one sheet of them all."""
-    by_needle: dict[str, list[str]] = {}
-    for task in sorted(summary.study.references, key=needle_and_length):
-        by_needle.setdefault(needle_and_length(task)[0], []).append(task)
+    lengths: dict[str, list[int]] = {}
+    for needle, length in sorted({Place.of(task)[:2] for task in summary.study.references}):
+        lengths.setdefault(needle, []).append(length)
     experiments = summary.study.experiments
     sheet: dict[str, Sequence[_Strip]] = {}
     for experiment in experiments:
         maps: dict[str, Sequence[_Strip]] = {
-            f"{experiment.label}, {needle} needle": [
-                (str(needle_and_length(task)[1]), experiment, task) for task in tasks
-            ]
-            for needle, tasks in by_needle.items()
+            f"{experiment.label}, {needle} needle": [(str(length), experiment, needle, length) for length in own]
+            for needle, own in lengths.items()
         }
         _figure(stem.parent / "heatmaps" / f"{experiment.name}.png", summary, maps, "length", per_row=3)
         sheet |= maps
-    across, per_row = "length", 3 if len(by_needle) % 2 else 4
-    if all(len(tasks) == 1 for tasks in by_needle.values()):  # maps one cell wide read better as columns of one map
+    across, per_row = "length", 3 if len(lengths) % 2 else 4
+    if all(len(own) == 1 for own in lengths.values()):  # maps one cell wide read better as columns of one map
         sheet = {
-            f"{needle} needle, length {needle_and_length(task)[1]}": [(each.label, each, task) for each in experiments]
-            for needle, (task,) in by_needle.items()
+            f"{needle} needle, length {length}": [(each.label, each, needle, length) for each in experiments]
+            for needle, (length,) in lengths.items()
         }
         across = ""
     _figure(stem.with_name(f"{stem.name}_heatmaps.png"), summary, sheet, across, per_row)

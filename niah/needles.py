@@ -1,7 +1,9 @@
 """What is hidden, and how it is asked for."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from random import Random
+
+from kv_lm_eval.errors import UsageError
 
 _NAMES = [
     "Pepper",
@@ -33,7 +35,7 @@ _NAMES = [
 
 @dataclass(frozen=True)
 class Needle:
-    """`{word}` and `{number}` in the text and the answer are drawn anew for each sample."""
+    """`{word}` and `{number}` in any of its texts are drawn anew for each sample."""
 
     text: str
     question: str
@@ -41,10 +43,16 @@ class Needle:
     answer_prefix: str = ""  # starts the reply
     new_tokens: int = 30
 
+    def __post_init__(self) -> None:
+        for blank in ("{word}", "{number}"):
+            if blank in self.question + self.answer + self.answer_prefix and blank not in self.text:
+                raise UsageError(f"The needle has no {blank}, so its question and answer cannot use one.")
+
     def drawn(self, random: Random) -> "Needle":
         word, number = random.choice(_NAMES), str(random.randrange(10_000, 100_000))
-        text, answer = (each.replace("{word}", word).replace("{number}", number) for each in (self.text, self.answer))
-        return replace(self, text=text, answer=answer)
+        texts = self.text, self.question, self.answer, self.answer_prefix
+        text, question, answer, prefix = (each.replace("{word}", word).replace("{number}", number) for each in texts)
+        return Needle(text, question, answer, prefix, self.new_tokens)
 
 
 NEEDLES = {

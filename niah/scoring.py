@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kv_lm_eval.runs.benchmark import Benchmark, Column, Columns, Reference
+from kv_lm_eval.runs.benchmark import Benchmark, Column, Columns, Reference, task_column
 from kv_lm_eval.runs.files import write_jsonl
 from kv_lm_eval.runs.study import Study
 
@@ -15,17 +17,20 @@ if TYPE_CHECKING:
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")  # Chinese and Japanese go by character
 
 
-def task_name(needle: str, length: int) -> str:
-    return f"{needle}@{length}"
+class Place(NamedTuple):
+    """A cell of the grid. Its text is the task's name."""
 
+    needle: str
+    length: int
+    depth: float
 
-def needle_and_length(task: str) -> tuple[str, int]:
-    needle, _, length = task.partition("@")
-    return needle, int(length)
+    @classmethod
+    def of(cls, task: str) -> "Place":
+        needle, length, depth = re.split("[@ ]", task.removesuffix("%"))
+        return cls(needle, int(length), float(depth))
 
-
-def cell_name(task: str, depth: float) -> str:
-    return f"{task} {depth:g}%"
+    def __str__(self) -> str:
+        return f"{self.needle}@{self.length} {str(float(self.depth)).removesuffix('.0')}%"
 
 
 def words(text: str) -> set[str]:
@@ -43,25 +48,20 @@ class Niah(Benchmark):
         from rouge_score.rouge_scorer import RougeScorer
 
         wanted = words(reference["answer"])
-        rouge = RougeScorer(["rouge1"], use_stemmer=True).score(
-            reference["needle"], reference["answer_prefix"] + output
-        )
+        rouge = RougeScorer(["rouge1"], use_stemmer=True).score(reference["needle"], output)
         return [len(wanted & words(output)) / len(wanted), rouge["rouge1"].fmeasure]
 
     def columns(self, references: Mapping[str, Sequence[Reference]]) -> Columns:
         """Averages pool their samples, so that one trial per cell still gives them an interval."""
-        cells, tasks = [], {}
-        for task in sorted(references, key=needle_and_length):
-            samples = tuple((task, index) for index in range(len(references[task])))
-            tasks[task] = Column(task, samples)
-            for depth in sorted({reference["depth"] for reference in references[task]}):
-                own = tuple(sample for sample in samples if references[task][sample[1]]["depth"] == depth)
-                cells.append(Column(cell_name(task, depth), own))
-        recall = Column("Recall", parts=tuple(tasks.values()))
-        rouge = Column(
-            "ROUGE-1", parts=tuple(Column(task, each.samples, statistic=_rouge) for task, each in tasks.items())
-        )
-        return Columns(cells, [*tasks.values(), recall, rouge], recall)
+        places = sorted(map(Place.of, references))
+        cells = {place: task_column(str(place), references[str(place)]) for place in places}
+        pooled = [
+            Column(f"{needle}@{length}", tuple(sample for place in own for sample in cells[place].samples))
+            for (needle, length), own in groupby(places, lambda place: place[:2])
+        ]
+        recall = Column("Recall", parts=tuple(pooled))
+        rouge = Column("ROUGE-1", parts=tuple(replace(each, statistic=_rouge) for each in pooled))
+        return Columns(list(cells.values()), [*pooled, recall, rouge], recall)
 
     def notes(self, study: Study) -> list[str]:
         return [
@@ -72,7 +72,7 @@ class Niah(Benchmark):
         study = summary.study
         for experiment in study.experiments:
             rows = (
-                {"context_length": needle_and_length(task)[1], **study.references[task][index]}
+                {"context_length": Place.of(task).length, **study.references[task][index]}
                 | {"model_response": outcome.output, "recall": outcome.score[0], "rouge1": outcome.score[1]}
                 for (task, index), outcome in experiment.outcomes.items()
             )

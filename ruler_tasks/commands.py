@@ -48,6 +48,10 @@ def _tasks(options: argparse.Namespace) -> list[str]:
     return shared.chosen_names("task of RULER", options.tasks or GENERATORS, GENERATORS)
 
 
+def _fingerprint(tokenizer: Any) -> str:
+    return digest(tokenizer.get_vocab(), tokenizer.chat_template)
+
+
 class _Source:
     """Loads every corpus at once, so that a missing one shows before any work."""
 
@@ -59,10 +63,11 @@ class _Source:
 
     def samples(self, tokenizer: Any, lengths: Sequence[int]) -> Iterator[TaskRows]:
         counter, count = TokenCounter(tokenizer), min(self.options.num_samples, self.options.limit or MAX_LENGTH)
+        fingerprint = _fingerprint(tokenizer)
         for length in lengths:
             for task, substitutes in self.substitutes.items():
                 rows = Samples(task, length, self.options.seed, counter, self.corpora).rows(count)
-                yield TaskRows(task, length, rows, substitutes)
+                yield TaskRows(task, length, rows, substitutes, fingerprint)
 
 
 def _task(session: "Session", samples: TaskRows) -> Task:
@@ -137,6 +142,10 @@ def predict(parser: argparse.ArgumentParser) -> None:
         missing |= {str(length) for length in set(options.context_lengths or []) - {each.length for each in found}}
         if missing:
             raise UsageError(f"{options.data_dir} has no samples for {', '.join(sorted(missing))}.")
+        if {each.tokenizer for each in found} - {None, _fingerprint(session.engine.tokenizer)}:
+            raise UsageError(
+                f"{options.data_dir} was generated for another tokenizer or chat template. Generate it for this model."
+            )
         lengths = session.fitting_lengths(options.context_lengths, list({each.length for each in found}))
         _run(session, [each for each in found if each.length in lengths and each.task in _tasks(options)])
 

@@ -21,12 +21,13 @@ class TaskRows:
     length: int
     rows: Iterable[Row]
     substitutes: list[str]
+    tokenizer: str | None  # a fingerprint of the one that sized and wrapped the rows, where known
 
 
 def write_samples(folder: Path, samples: TaskRows) -> Path:
     path = folder / str(samples.length) / samples.task / _SAMPLES
     write_jsonl(path, samples.rows)
-    write_json(path.with_name(_SOURCE), {"substitutes": samples.substitutes})
+    write_json(path.with_name(_SOURCE), {"substitutes": samples.substitutes, "tokenizer": samples.tokenizer})
     return path
 
 
@@ -53,7 +54,11 @@ def read_samples(root: Path, limit: int | None) -> list[TaskRows]:
             raise UsageError(f"{root} holds {task} at length {length} twice. Give a folder with one set of samples.")
         facts = parse_json(source.read_bytes(), str(source)) if source.is_file() else {"substitutes": []}
         found[task, length] = TaskRows(
-            task, length, rows(path), checked_row(facts, {"substitutes": list}, str(source))["substitutes"]
+            task,
+            length,
+            rows(path),
+            checked_row(facts, {"substitutes": list}, str(source))["substitutes"],
+            facts.get("tokenizer"),
         )
     if not found:
         raise UsageError(f"{root} holds no <task>/{_SAMPLES}. Write them with `python -m ruler_tasks generate`.")

@@ -54,6 +54,9 @@ class Ruler(FileBenchmark):
     prediction_folder = "pred_ruler"
     prediction_schema: ClassVar[Schema] = {"pred": str, "outputs": list[str]}
 
+    def official_samples(self, task: str) -> int:
+        return 500
+
     def prediction_file(self, task: str) -> str:
         return "{1}/{0}.jsonl".format(*task_and_length(task))
 
@@ -116,6 +119,8 @@ class Ruler(FileBenchmark):
                 ["Score", *(round(summary.cells[experiment.name][name].score or 0.0, 2) for name in names)],
                 ["Nulls", *(f"{sum(not _cleaned(text) for text in texts)}/{len(texts)}" for texts in outputs)],
             ]
+            for task in tasks:  # left from when the folder held one task
+                (folder / f"summary-{task}.csv").unlink(missing_ok=True)
             path = folder / ("summary.csv" if tasks[1:] else f"summary-{tasks[0]}.csv")
             write_text(path, "".join(",".join(map(str, row)) + "\n" for row in rows))
 

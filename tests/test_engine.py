@@ -127,6 +127,7 @@ def test_results_are_announced_once_each(engine):
 
 def test_nothing_in_gives_nothing_out(engine):
     assert engine.score([], SWEEP) == engine.generate([], SWEEP) == []
+    assert engine.kept_positions([Request([5, 6])], []) == [[]]
 
 
 def test_text_is_tokenized_whole_with_one_bos(llama):

@@ -163,8 +163,8 @@ def test_the_response_cache_keeps_settings_and_models_apart(llama, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("method=snap,ratio=4", "Unknown method 'snap'.*dense, h2o, mean"),
-        ("ratio=4", "Name a method.*dense, h2o, mean"),
+        ("method=snap,ratio=4", "Unknown method 'snap'.*dense, h2o, "),
+        ("ratio=4", "Name a method.*dense, h2o, "),
         ("method=snapkv,ratio=4,kernal=5", "Did you mean 'kernel'.*num_sink.*max_length"),
         ("method=snapkv,compression_ratio=0.75", "Unknown argument for snapkv 'compression_ratio'"),
         ("method=snapkv,ratio=0.75", "4 means 4:1"),

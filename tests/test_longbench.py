@@ -292,7 +292,7 @@ def test_others_predictions_as_people_save_them(tmp_path):
     )
     assert detailed == [
         ("model", "method", "paras", "qasper", "hotpotqa", "flags"),
-        ("=1+1 模型", None, None, 50, None, "missing: hotpotqa"),
-        ("clean", None, None, 50, 100, None),
+        ("=1+1 模型", None, None, 50, None, "missing: hotpotqa; unofficial sample counts"),
+        ("clean", None, None, 50, 100, "unofficial sample counts"),
     ]
     assert [row[summary[0].index("All")] for row in summary[1:]] == [50, 75]

@@ -26,7 +26,8 @@ def test_needles_land_within_a_sentence_of_their_depth(kind, length):
     tokenizer, needle = trained_tokenizer(kind, PROSE.read_text()), NEEDLES["standard"]
     assert kind == "bpe" or tokenizer.encode(".")[-1] != tokenizer.encode("the sea.")[-1]
     sentence = max(len(tokenizer.encode(text)) for text in PROSE.read_text().split("."))
-    for prompt in grid(tokenizer, [0, 25, 50, 100], trials=2).task("standard", needle, length, {}).prompts:
+    for task in grid(tokenizer, [0, 25, 50, 100], trials=2).tasks("standard", needle, length, {}):
+        prompt = task.prompts[1]
         tokens = prompt.tokens.tolist()
         assert tokens.count(tokenizer.bos_token_id) == 1
         assert length - 200 <= len(tokens) <= length - needle.new_tokens
@@ -40,13 +41,13 @@ def test_needles_land_within_a_sentence_of_their_depth(kind, length):
 
 @pytest.mark.parametrize("text", ["word " * 3000, "山上有一座小桥。" * 400], ids=["no full stops", "chinese"])
 def test_other_texts_do_not_send_the_needle_to_the_start(text):
-    [prompt] = grid(byte_tokenizer(), [50], text=text).task("word", NEEDLES["word"], 2000, {}).prompts
+    [prompt] = grid(byte_tokenizer(), [50], text=text).tasks("word", NEEDLES["word"], 2000, {})[0].prompts
     assert 48 < prompt.reference["real_depth"] <= 50
 
 
 def test_trials_differ_and_more_trials_extend_a_run():
     five, two = (
-        grid(byte_tokenizer(), [50], trials).task("standard", NEEDLES["standard"], 900, {}) for trials in (5, 2)
+        grid(byte_tokenizer(), [50], trials).tasks("standard", NEEDLES["standard"], 900, {})[0] for trials in (5, 2)
     )
     assert len({prompt.tokens.tobytes() for prompt in five.prompts}) == 5
     assert five.prompts[:2] == two.prompts
@@ -54,25 +55,39 @@ def test_trials_differ_and_more_trials_extend_a_run():
 
 def test_a_right_short_answer_gets_full_marks():
     needle = NEEDLES["standard"]
-    reference = {"answer": needle.answer, "needle": needle.text, "answer_prefix": needle.answer_prefix}
-    assert NIAH.score("", " eat a sandwich and sit in Dolores Park on a sunny day.", reference, {}) == [1, 1]
+    reference = {"answer": needle.answer, "needle": needle.text}
+    assert NIAH.score("", " eat a sandwich and sit in Dolores Park on a sunny day.", reference, {}) == pytest.approx(
+        [1, 8 / 11]
+    )
     assert NIAH.score("", "Sit in Dolores Park!", reference, {})[0] == pytest.approx(4 / 11)
 
 
 def test_a_sweep_with_the_users_own_needle(folder, tmp_path):
-    own = ["--needle", "The {key} is {number}.", "--retrieval_question", "Key?", "--answer", "{number}"]
+    own = ["--needle", "The {key} is {number}.", "--retrieval_question", "Is it {number}?", "--answer", "{number}"]
     sizes = ["--context_lengths", "400,600", "--depth_percents", "0,50", "--num_trials", 2, "--max_new_tokens", 3]
     with engine_calls() as calls:
         kv_eval(
             "niah", "--model", folder, "--haystack", PROSE, *own, *sizes, "--methods", "h2o", "--output_dir", tmp_path
         )
-    rows = read_rows(tmp_path / "pred_niah/tiny_h2o_r4.jsonl")
+    rows = read_rows(next(tmp_path.glob("pred_niah/tiny_h2o_r4*")))
     prompts = "".join(byte_tokenizer().decode(request.context.tolist()) for request in calls[0][0])
     assert len({row["answer"] for row in rows}) == 8
-    assert all(f"\nThe {{key}} is {row['answer']}.\n" in prompts for row in rows)
-    assert table(tmp_path, "niah")["tiny_h2o_r4"]["custom@600 50%"]["samples"] == 2
-    pictures = {path.name for path in tmp_path.glob("plots/**/*.png")}
-    assert {"niah_tiny_heatmaps.png", "tiny_dense.png", "tiny_h2o_r4.png"} <= pictures
+    assert all(
+        f"\nThe {{key}} is {row['answer']}.\n" in prompts and f"Is it {row['answer']}?" in prompts for row in rows
+    )
+    assert [row["custom@600 50%"]["samples"] for row in table(tmp_path, "niah").values()] == [2, 2]
+    assert [len(list(tmp_path.glob(f"plots/{pattern}.png"))) for pattern in ("*_heatmaps", "heatmaps/*")] == [1, 2]
+
+
+def test_more_depths_extend_a_study_and_another_needle_or_haystack_starts_one(folder, tmp_path):
+    (tmp_path / "other.txt").write_text(PROSE.read_text()[::-1])
+    run = ["niah", "--model", folder, "--haystack", PROSE, "--needles", "word", "--methods", "dense", "--num_trials", 1]
+    run += ["--output_dir", tmp_path, "--context_lengths", 400, "--depth_percents", "0,100"]
+    kv_eval(*run)
+    kv_eval(*run, "--depth_percents", "0,50,100")
+    kv_eval(*run, "--context_lengths", 500, "--answer_prefix", "It is")
+    kv_eval(*run, "--context_lengths", 600, "--haystack", tmp_path / "other.txt")
+    assert [row["Recall"]["samples"] for row in table(tmp_path, "niah").values()] == [3, 2, 2]
 
 
 def test_default_lengths_beyond_the_model_are_skipped_and_counted(folder, tmp_path, capsys):
@@ -104,6 +119,9 @@ def test_essays_come_from_the_hub_or_a_file_as_people_save_it(tmp_path, monkeypa
     assert load_essays(None).text == "One. Two."
     (tmp_path / "my text.txt").write_bytes(b"\xef\xbb\xbf" + PROSE.read_bytes().replace(b"\n", b"\r\n"))
     assert load_essays(tmp_path).text == PROSE.read_text()
+    write_rows(tmp_path / "json/PaulGrahamEssays.json", [{"text": "Three."}])
+    assert load_essays(tmp_path) == load_essays(tmp_path / "json/PaulGrahamEssays.json")
+    assert (load_essays(tmp_path).text, load_essays(tmp_path).substitute) == ("Three.", False)
 
 
 class Page(HTMLParser):

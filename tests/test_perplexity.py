@@ -70,6 +70,13 @@ def test_streaming_equals_a_token_loop(folder, llama, tmp_path):
     assert (dense["kept_fraction"], online["kept_fraction"]) == (1, 20 / 149)
 
 
+def test_each_stream_gets_random_draws_of_its_own(folder, tmp_path):
+    sizes = ["--seq_length", 32, "--limit", 3, "--methods", "random", "--budgets", 8, "--protocol", "streaming"]
+    with engine_calls("score") as calls:
+        kv_eval("perplexity", "--model", folder, "--dataset", PROSE, *sizes, "--output_dir", tmp_path)
+    assert len({request.repeat for request in calls[0][0]}) == 3
+
+
 def test_a_sweep_prefills_once_and_holds_few_windows_at_a_time(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(perplexity, "_CALL_TOKENS", 640)
     with engine_calls("score") as calls:

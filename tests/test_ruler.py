@@ -196,7 +196,7 @@ def test_the_three_steps_equal_the_one_command(folder, llama, corpus_dir, tmp_pa
         summary.unlink()
     step("score", "--data_dir", "P")
     kv_eval("ruler", *chosen, "--methods", "snapkv", "--output_dir", tmp_path / "one")
-    assert "Not official: haystack of 1 local text files; untrained sentence splitter." in capsys.readouterr().out
+    assert "Not official: haystack of prose.txt; untrained sentence splitter." in capsys.readouterr().out
     assert table(tmp_path / "one", "ruler") == table(tmp_path / "P", "ruler")
 
     lines = (tmp_path / "P/pred_ruler/tiny_snapkv_r4/2048/summary.csv").read_text().splitlines()
@@ -245,6 +245,19 @@ def test_a_length_beyond_the_model_is_never_scored(folder, tmp_path, capsys):
         == 2
     )
     assert not list(tmp_path.glob("kv-eval-store/*"))
+
+
+def test_samples_made_for_another_model_are_refused(folder, tmp_path, capsys):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = None
+    tokenizer.save_pretrained(tmp_path / "other")
+    sizes = ["--tasks", "fwe", "--context_lengths", "1024", "--num_samples", "1", "--output_dir", str(tmp_path)]
+    assert run_command(commands.generate, ["--model", str(tmp_path / "other"), *sizes]) == 0
+    assert (
+        run_command(commands.predict, ["--model", folder, "--data_dir", str(tmp_path), "--output_dir", str(tmp_path)])
+        == 2
+    )
+    assert "another tokenizer or chat template" in capsys.readouterr().err
 
 
 def test_metrics():

@@ -20,6 +20,7 @@ from kv_lm_eval.runs.scoring import Scorer
 from kv_lm_eval.runs.statistics import summarise
 from kv_lm_eval.runs.store import Store
 from kv_lm_eval.runs.study import Experiment, Outcome, Study
+from kv_lm_eval.runs.sweep import Sweep
 from longbench.v1 import LONGBENCH
 
 
@@ -216,6 +217,29 @@ def test_the_interval_is_paired_and_tasks_weigh_the_same():
     error = 50 * np.sqrt(sum(values.var() / len(values) for values in change.values()))
     assert cell.difference == pytest.approx(mean)
     assert cell.interval == pytest.approx((mean - 1.96 * error, mean + 1.96 * error), abs=0.15 * error)
+
+
+def test_means_that_papers_publish_are_blank_for_a_row_that_lacks_a_task():
+    cells = summary_of({"dense": {task: [1] for task in LONGBENCH.tasks}, "h2o ratio=2": {"lcc": [1]}}).cells
+    assert [row["English, mean of 16 tasks"].score for row in cells.values()] == [100, None]
+
+
+def test_runs_side_by_side_never_share_a_name(sweep, tmp_path, monkeypatch):
+    """A second run starts and ends after the first has opened the store, and before it has stored anything."""
+    sweep += ["--tasks", "lcc", "--limit", "1"]
+    run, seen = Sweep.run, {}
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(Sweep, "run", run)
+        kv_eval(*sweep, "--dtype", "bfloat16")
+        seen.update(table(tmp_path / "out"))
+        run(*arguments)
+
+    monkeypatch.setattr(Sweep, "run", overtaken)
+    kv_eval(*sweep)
+    assert table(tmp_path / "out").items() > seen.items()
+    kv_eval("report", tmp_path / "out")
+    assert table(tmp_path / "out").items() > seen.items()
 
 
 def test_one_sample_has_no_interval():

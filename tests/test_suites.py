@@ -16,6 +16,7 @@ from kv_lm_eval.cli import main
 from kv_lm_eval.engine import api
 from kv_lm_eval.harness.model import KVCompressedLM
 from kv_lm_eval.suites import evaluator, sweep_file
+from kv_lm_eval.suites.session import sweep_settings
 
 SENTENCES = [text for text in PROSE.read_text().split(". ") if text]
 
@@ -88,6 +89,31 @@ def test_a_sweep_equals_separate_lm_eval_runs(folder, own_tasks, chat):
         assert row["Mean"]["score"] == pytest.approx((expected["choice"] + expected["both"] + expected["reply"]) / 3)
         assert row["choice f1"]["interval"] is None
         assert row["choice acc"]["interval"] is not None
+
+
+def test_a_changed_tokenizer_or_generation_config_is_not_served_old_results(llama, own_tasks):
+    tokenizer, path = byte_tokenizer(), own_tasks / "model"
+    llama.save_pretrained(path)
+    arguments = [
+        "zeroshot",
+        "--model",
+        path,
+        "--tasks",
+        "reply",
+        "--include_path",
+        own_tasks,
+        "--output_dir",
+        own_tasks,
+    ]
+    with engine_calls() as calls:
+        for change in (None, "bos", "penalty", None):
+            if change == "bos":
+                tokenizer.add_bos_token = False
+            if change == "penalty":
+                (path / "generation_config.json").write_text('{"repetition_penalty": 2.0}')
+            tokenizer.save_pretrained(path)
+            kv_eval(*arguments, "--methods", "dense", "--limit", 1)
+    assert len(calls) == 3
 
 
 def test_more_documents_reuse_the_stored_answers(folder, own_tasks):
@@ -204,6 +230,11 @@ def test_efficiency_times_each_cell_alone_and_goes_on_after_running_out_of_memor
         assert 0 < row["prefill, ms"] <= row["first token, ms"]
         assert min(row["decode tokens/s"], row["peak GB"]) > 0
     assert study["provenance"]["tasks"]["101x1"]["options"]["hardware"]["precision"] == "float32"
+    monkeypatch.setattr(api, "prefill", prefill)
+    with engine_calls() as calls:
+        kv_eval("efficiency", "--model", folder, "--methods", "snapkv", *sizes, "--output_dir", tmp_path)
+    assert len(calls) == 3
+    assert "out of memory" not in (tmp_path / "tables/efficiency_summary.csv").read_text()
 
 
 @pytest.fixture
@@ -251,6 +282,7 @@ def test_a_sweep_file_loads_the_model_once_and_writes_one_workbook(sweep, monkey
         ("tasks: [large]", "tasks: [larg]", "Did you mean 'large'"),
         ("ratios:", "ratos:", "none of its suites takes ratos"),
         ("seq_length: 64", "model: other", "at the top of the file"),
+        ("ratios:", "dry_run: true\nratios:", "none of its suites takes dry_run"),
         ("suites:", "suites: [", "not valid YAML"),
     ],
 )
@@ -264,4 +296,6 @@ def test_a_bad_sweep_file_fails_before_any_work(sweep, capsys, monkeypatch, old,
 @pytest.mark.parametrize("preset", sweep_file.PRESETS)
 def test_the_presets_are_valid(preset):
     common, entries = sweep_file._load(preset)
-    assert all(sweep_file._parse(entry, common, {}, set()).methods == common["methods"] for entry in entries)
+    for entry in entries:
+        dense, *settings = sweep_settings(sweep_file._parse(entry, common, {}, set()))
+        assert (str(dense), {setting.method.num_sink for setting in settings}) == ("dense", {4})

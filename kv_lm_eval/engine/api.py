@@ -107,18 +107,13 @@ class Engine:
         """Continues each request after its tail. Decoding is greedy unless `do_sample` is given; see `Options`."""
         resolved = self.resolve_options(**options)
         stopping = Stopping(resolved, self.tokenizer)
-        encoded, switch = self._encode(requests), self.anatomy.rope_switch
-        parsed = self._parse(settings)
+        encoded, parsed = self._encode(requests), self._parse(settings)
         for index, request in enumerate(encoded):
             if request.scored_context:
                 raise UsageError(f"Request {index} has scored_context, which applies only to scoring.")
             positions = len(request) + resolved.max_new_tokens - 1
             self._check_length(index, request, positions, parsed)
-            if switch is not None and len(request) <= switch < positions:
-                raise UnsupportedModelError(
-                    f"A prompt has {len(request)} tokens and may grow past {switch}, where this model's RoPE "
-                    f"frequencies change and its cache goes stale. Generate fewer tokens, or set max_length={switch}."
-                )
+            self.check_rope_switch(len(request), resolved.max_new_tokens)
 
         def generate(runtime: Runtime, prefilled: Prefilled) -> Iterator[tuple[int, Fork, Generation]]:
             return generate_batch(runtime, prefilled, resolved, stopping)
@@ -139,6 +134,14 @@ class Engine:
         for index, request in enumerate(encoded):
             self._check_length(index, request, len(request.prefilled), parsed)
         return self._run(encoded, parsed, look, 0, None, seed)
+
+    def check_rope_switch(self, length: int, new_tokens: int) -> None:
+        switch = self.anatomy.rope_switch
+        if switch is not None and length <= switch < length + new_tokens - 1:
+            raise UnsupportedModelError(
+                f"A prompt has {length} tokens and may grow past {switch}, where this model's RoPE frequencies change "
+                f"and its cache goes stale. Generate fewer tokens, or keep prompts to {switch - new_tokens + 1}."
+            )
 
     def resolve_options(self, **options: Any) -> Options:
         """The options that `generate` would run with, the model's own included."""
@@ -182,6 +185,8 @@ class Engine:
         on_result: Callable[[int, int, T], None] | None,
         seed: int,
     ) -> list[list[T]]:
+        if not settings:
+            return [[] for _ in requests]
         compare = finish is compare_batch
         anatomy, model = self.anatomy, self.model
         limits = plan_limits(

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+_SAMPLE_TEXT = "It's  12345\n\tCaf\u00e9 \u5c71."  # shows special tokens, and rules that the vocabulary does not
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -37,6 +38,6 @@ def model_identity(model: Any, tokenizer: Any) -> dict[str, Any]:
         "device": model.device.type,
         "weights": _weights_fingerprint(model),
         "config": _text_fingerprint(config),
-        "vocabulary": _text_fingerprint(tokenizer.get_vocab()),
+        "tokenizer": _text_fingerprint([tokenizer.get_vocab(), tokenizer.encode(_SAMPLE_TEXT)]),
         "chat_template": tokenizer.chat_template and _text_fingerprint(tokenizer.chat_template),
     }

@@ -49,12 +49,14 @@ def waves(
 ) -> Iterator[list[Row]]:
     """As many rows at a time as there is room for, beside the batch's cache."""
     anatomy, limits = runtime.anatomy, runtime.limits
+    first = anatomy.layers[0]
     longest = max((len(row.request.fed) for row in rows), default=0) + new_tokens
 
     def row_bytes(row: Row) -> int:
         if not row.fork.variant.setting.online:
             return anatomy.bytes_for([longest] * len(anatomy.layers))
-        return anatomy.stream_bytes(row.fork.variant.setting, len(row.request) + new_tokens)
+        states = 2 * len(row.request.fed) * first.heads * first.head_dim * first.dtype.itemsize  # see feed_tails
+        return anatomy.stream_bytes(row.fork.variant.setting, len(row.request) + new_tokens) + states
 
     room = limits.cache_bytes - sum(fork.size.bytes for fork in prefilled.forks)
     narrowest = (

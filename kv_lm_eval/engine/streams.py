@@ -150,7 +150,7 @@ class Stream:
         """The cache of a row whose context had `length` tokens, as it was `fed` tokens later."""
         held = [layer.visible(length + fed) for layer in self.anatomy.layers]
         for layer in self._cut_layers:
-            held[layer] = self._counts[fed]
+            held[layer] = min(held[layer], self._counts[fed])
         return self.anatomy.size(held, length + fed, shrunk or self._first_shrunk <= fed)
 
     def _budget_after(self, seen: int) -> Budget | None:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -147,7 +148,8 @@ class KVCompressedLM(HFLM):
         tokens = context + continuation
         share = 0 if self.setting.online else self.prefix_ratio  # online, every token follows a cut
         split = max(len(context) - 1, int((len(tokens) - 1) * share)) + 1
-        return Request(tokens[:split], tokens[split:], scored_context=split - len(context))
+        own_draws = zlib.crc32(repr(tokens).encode())  # windows can have the same one-token context
+        return Request(tokens[:split], tokens[split:], scored_context=split - len(context), repeat=own_draws)
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
         if self.engine is not None:

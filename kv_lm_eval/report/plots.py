@@ -45,7 +45,11 @@ def panels(
 
 def title_of(summary: Summary) -> str:
     study = summary.study
-    partial = " (partial run)" if any(summary.flags(experiment) for experiment in study.experiments) else ""
+    partial = (
+        " (partial run; hollow marks are incomplete)"
+        if any(summary.flags(experiment) for experiment in study.experiments)
+        else ""
+    )
     return f"{study.benchmark.name}: {study.model}, {spelled(study.protocol)}".rstrip(", ") + partial
 
 
@@ -61,8 +65,11 @@ def _draw(axes: Any, summary: Summary, column: Column) -> None:
         axes.axhline(baseline, color="grey", linestyle="--", linewidth=1, label="dense")
     for place, ((family, experiments), marker) in enumerate(zip(summary.by_method().items(), cycle(MARKERS))):
         cells = [summary.cells[experiment.name][column.name] for experiment in experiments]
-        points = [(cell.size, cell.score, cell) for cell in cells if cell.size and cell.score is not None]
+        every = [(cell.size, cell.score, cell) for cell in cells if cell.size and cell.score is not None]
+        points = [point for point in every if point[2].samples == point[2].expected]
         style = {"color": f"C{place}", "linewidth": 1.3}
+        for size, score, _ in (point for point in every if point not in points):
+            axes.plot(size, score, marker=marker, markerfacecolor="none", **style)
         axes.plot([x for x, _, _ in points], [y for _, y, _ in points], marker=marker, label=printable(family), **style)
         for size, score, cell in points:
             if cell.interval and cell.difference is not None:

@@ -17,7 +17,6 @@ _TEXT_FORMATS = {"csv": text.as_csv, "md": text.as_markdown, "tex": text.as_late
 
 def report_store(scorer: Scorer, output_dir: Path, tolerance: float, workbook: bool = False) -> list[Summary]:
     """Writes the official files and the reports of all that the store holds."""
-    scorer.store.refresh()
     studies = load_studies(scorer.store)
     scorer.score(studies)
     summaries = [summarise(study) for study in studies]

@@ -96,6 +96,7 @@ def scores(summaries: Sequence[Summary], detailed: bool) -> Table:
         absent = dict.fromkeys(task for each in summaries for task in each.study.references)
         absent = dict.fromkeys(task for task in absent if task not in summary.study.references)
         flags = [summary.flags(experiment), f"missing: {', '.join(absent)}" if absent else ""]
+        flags += ["unofficial sample counts"] * bool(summary.unofficial_counts())
         rows.append(_identity(summary, experiment) | values | remarks | {"flags": "; ".join(filter(None, flags))})
     return Table(rows, _decimals(summaries))
 
@@ -139,7 +140,8 @@ def within_tolerance(summaries: Sequence[Summary], tolerance: float) -> Table:
         for family, experiments in summary.by_method().items():
             best = summary.most_compressed_within(experiments, tolerance)
             row = {"model": summary.study.model, "method": family, "paras": spelled(summary.study.protocol)}
-            found: dict[str, Any] = {"highest within": "none"}
+            judged = any(cell.interval and cell.samples == cell.expected for cell in map(summary.headline, experiments))
+            found: dict[str, Any] = {"highest within": "none" if judged else "unknown (incomplete, or no interval)"}
             if best:
                 cell = summary.headline(best)
                 found = {"highest within": best.parameters.split()[0], "measured ratio": 1 / (cell.size or 1)}

@@ -32,6 +32,7 @@ class Column:
     statistic: Callable[[Any], Any] = percent  # of the samples' mean scores, an array (..., numbers per sample)
     decimals: int = 2
     lower_is_better: bool = False
+    only_whole: bool = False  # blank unless every sample is there, since readers hold it against papers
     resampled: bool = True  # false where the statistic is no function of the samples, and so has no interval
 
 
@@ -55,6 +56,9 @@ class Benchmark(ABC):
     @abstractmethod
     def columns(self, references: Mapping[str, Sequence[Reference]]) -> Columns:
         """How the samples of these tasks add up."""
+
+    def official_samples(self, task: str) -> int | None:
+        return None
 
     def notes(self, study: "Study") -> list[str]:
         """What a reader must know before comparing the study with published numbers."""
@@ -83,6 +87,7 @@ class Protocol:
     shown: Mapping[str, Any]  # named in every table, even at its default
     departures: Mapping[str, Any]  # options that differ from the benchmark's defaults
     scoring: Mapping[str, Any]
+    data: str = ""  # a checksum of what all tasks draw on, if runs with other data must stay apart
 
 
 def task_column(task: str, references: Sequence[Reference], name: str | None = None) -> Column:

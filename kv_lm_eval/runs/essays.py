@@ -1,11 +1,12 @@
 """Prose for haystacks: Paul Graham's essays, or the user's own text."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from kv_lm_eval.errors import UsageError
+from kv_lm_eval.errors import MissingDataError, UsageError
 from kv_lm_eval.runs.downloads import fetching
-from kv_lm_eval.runs.files import checked_row, parse_json, read_text
+from kv_lm_eval.runs.files import checked_row, find_data, parse_json, read_text
 
 OFFICIAL_FILE = "PaulGrahamEssays.json"  # what RULER's download script writes
 HUB_COPY = "baber/paul_graham_essays"  # the copy that lm-eval's RULER tasks use
@@ -26,14 +27,16 @@ def load_essays(place: Path | None) -> Prose:
 
         with fetching(f"the essays from the data set {HUB_COPY}", _REMEDY):
             return Prose(" ".join(load_dataset(HUB_COPY, split="train")["text"]), HUB_COPY)
-    if (path := place / OFFICIAL_FILE).is_file():
+    path = place
+    if place.is_dir():
+        with suppress(MissingDataError):
+            path = find_data(place, [OFFICIAL_FILE], "the essays")
+    if path.suffix.lower() == ".json" and path.is_file():
         row = checked_row(parse_json(path.read_bytes(), str(path)), {"text": str}, str(path))
-        prose = Prose(row["text"], OFFICIAL_FILE)
+        prose = Prose(row["text"], path.name, substitute=path.name != OFFICIAL_FILE)
     else:
-        paths = (
-            [place] if place.is_file() else sorted(place.glob("essays/[!.]*.txt")) or sorted(place.glob("[!.]*.txt"))
-        )
-        label = place.name if place.is_file() else f"{len(paths)} local text files"
+        paths = [path] if path.is_file() else sorted(path.glob("essays/[!.]*.txt")) or sorted(path.glob("[!.]*.txt"))
+        label = ", ".join(each.name for each in paths[:2]) + f" and {len(paths) - 2} more" * bool(paths[2:])
         prose = Prose("\n".join(map(read_text, paths)), label, substitute=True)
     if not prose.text.strip():
         raise UsageError(f"{place} holds no essays. {_REMEDY}")

@@ -37,8 +37,25 @@ class Summary:
     def headline(self, experiment: Experiment) -> Cell:
         return self.cells[experiment.name][self.columns.headline.name]
 
+    def unofficial_counts(self) -> list[str]:
+        """Tasks with more or fewer samples than the benchmark has."""
+        counts = (
+            (task, len(rows), self.study.benchmark.official_samples(task))
+            for task, rows in self.study.references.items()
+        )
+        return [f"{task} {count}/{official}" for task, count, official in counts if official not in (None, count)]
+
     def notes(self) -> list[str]:
         notes = self.study.benchmark.notes(self.study)
+        if unofficial := self.unofficial_counts():
+            listed = ", ".join(unofficial[:6]) + ", ..." * bool(unofficial[6:])
+            notes.append(
+                f"Sample counts are not the official ones, so scores do not compare with published ones: {listed}."
+            )
+        if any(experiment.setting.get("online") for experiment in self.study.experiments):
+            notes.append(
+                "An online setting's cache is measured at a sample's end, with the tokens fed after the context."
+            )
         counts = [len(leaf.samples) for leaf in _leaves(self.columns.headline) if leaf.samples]
         headlines = (self.headline(experiment) for experiment in self.study.experiments)
         if self.by_method() and any(cell.interval for cell in headlines) and min(counts, default=0) < _FEW_SAMPLES:
@@ -146,6 +163,8 @@ def _combine(column: Column, value: Callable[[Column], Any]) -> Any:
 def _cell(column: Column, leaves: dict[int, _Leaf], has_answers: bool) -> Cell:
     counts = sum((leaves[id(leaf)].counts for leaf in _leaves(column)), np.zeros(10)).tolist()
     samples, expected, paired, identical, measured, kept, seen, held, dense_bytes, shrunk = counts
+    if column.only_whole and samples < expected:
+        return Cell(None, int(samples), int(expected))
     differences = _combine(column, lambda leaf: leaves[id(leaf)].differences)
     interval = None
     if differences is not None and np.isfinite(differences).all():

@@ -1,5 +1,6 @@
 """Joins a store's plans and results into studies, which reports and official files are made from."""
 
+from collections import ChainMap
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
@@ -84,7 +85,8 @@ def load_studies(store: Store, only: Collection[str] | None = None) -> list[Stud
     """All that the store holds, or with `only`, what those plans asked for. Names are the same either way."""
     groups: list[dict[str, Any]] = []
     runs: dict[str, dict[str, Any]] = {}
-    for key, plan in store["plan"].items():
+    store.refresh()  # every process must see the same order, since the first to come gets the plain name
+    for key, plan in sorted(store["plan"].items(), key=lambda item: item[1]["created"]):
         runs.setdefault(plan["run"], {})[key] = plan
     for run in runs.values():
         identity = next(iter(run.values()))["study"]
@@ -129,7 +131,7 @@ def _join(store: Store, plans: list[Mapping[str, Any]], model: str, mark: str, p
             "tasks": {task: _task_provenance(plan) for task, plan in longest.items()},
         },
     )
-    results = store["result"]
+    results = ChainMap(store["result"], store["failure"])
     for setting in {setting["key"]: setting for plan in plans for setting in plan["settings"]}.values():
         method, *parameters = setting["label"].split(":")
         experiment = Experiment(

@@ -1,6 +1,7 @@
 """The sweep loop: runs what the store lacks, and stores each result as it finishes."""
 
 import hashlib
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -66,6 +67,8 @@ class Sweep:
         for task in tasks:
             options = {**task.options, "seed": seed}
             options = options if task.work else asdict(engine.resolve_options(**options))
+            for prompt in task.prompts if task.work is None else []:
+                engine.check_rope_switch(len(prompt.tokens), options["max_new_tokens"])
             conditions = digest(model, options)
             jobs = [_Job(task, prompt, conditions, _request_key(conditions, prompt)) for prompt in task.prompts]
             plans.append(self._plan(task, options, jobs))
@@ -77,7 +80,7 @@ class Sweep:
         protocol = self.protocol
         study = {"benchmark": protocol.benchmark.name, "model": self.model, "protocol": protocol.shown}
         return {
-            "study": study | {"departures": protocol.departures, "scoring": protocol.scoring},
+            "study": study | {"departures": protocol.departures, "scoring": protocol.scoring, "data": protocol.data},
             "task": task.name,
             "source": task.source,
             "options": options,
@@ -119,7 +122,7 @@ class Sweep:
     def run(self, scorer: Scorer) -> None:
         """The plans are stored first, so that a report knows what is still missing."""
         for key, plan in self.plans.items():
-            scorer.store.put("plan", key, plan)
+            scorer.store.put("plan", key, {**plan, "created": time.time_ns()})
         # Tasks with the same options share batches. So do samples that lack the same settings.
         work: dict[tuple[str, tuple[int, ...]], list[_Job]] = defaultdict(list)
         for job in self.jobs:
@@ -137,8 +140,9 @@ class Sweep:
     def _call(self, scorer: Scorer, jobs: list[_Job], missing: tuple[int, ...], bar: tqdm) -> None:
         def keep(index: int, column: int, result: dict[str, Any]) -> None:
             job, key = jobs[index], result_key(jobs[index].request, self.records[missing[column]])
-            scorer.store.put("result", key, result)
-            output = outcome_of(scorer.store["result"][key], job.prompt.thinking).output
+            kind = "failure" if result.get("failed") else "result"  # a failure is shown, and tried again on a rerun
+            scorer.store.put(kind, key, result)
+            output = outcome_of(scorer.store[kind][key], job.prompt.thinking).output
             scorer.submit(self.protocol.benchmark, job.task.name, [output], job.prompt.reference, self.protocol.scoring)
             bar.update(len(job))
 

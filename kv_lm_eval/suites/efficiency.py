@@ -57,7 +57,8 @@ def _time(
     for index, prompt in enumerate(prompts):
         for column, setting in enumerate(settings):
             logger.info("Timing %s at length %d, batch %d.", setting, *prompt.reference.values())
-            keep(index, column, {"output": measure(engine, setting, **prompt.reference, **counts), "cache": None})
+            figures = measure(engine, setting, **prompt.reference, **counts)
+            keep(index, column, {"output": figures, "cache": None, "failed": "status" in figures})
 
 
 def _run(options: argparse.Namespace) -> None:

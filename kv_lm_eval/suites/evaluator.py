@@ -54,6 +54,8 @@ class _StoredLM(KVCompressedLM):
             session.workspace.identity, asdict(session.engine.resolve_options(**options)) if generating else options
         )
         names = {setting: digest(setting.describe()) for setting in session.settings}
+        if kind == "loglikelihood_rolling":  # online settings split their windows elsewhere
+            names = {setting: name for setting, name in names.items() if setting.online == self.setting.online}
         keys = [digest(conditions, vars(each.request)) for each in pending]
         stored, work = session.workspace.store["response"], defaultdict(list)
         for index, key in enumerate(keys):
@@ -87,7 +89,7 @@ def _metrics(task: Any) -> list[dict[str, Any]]:
         {
             "name": name,
             "filter": each,
-            "aggregate": aggregate.__name__,
+            "aggregate": getattr(aggregate, "__name__", "other"),
             "lower_is_better": task.higher_is_better()[name] is False,
         }
         for each in filters
@@ -171,6 +173,10 @@ class Evaluator:
                 version("lm_eval"),
                 whole and len(requests),
             )
+            if task.get_config("output_type") == "generate_until":
+                rules = digest(
+                    rules, self.session.engine.model.generation_config.to_diff_dict() | {"transformers_version": ""}
+                )
             prompts = [
                 Prompt(
                     array("I"),

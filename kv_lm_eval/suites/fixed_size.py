@@ -52,9 +52,13 @@ class FixedSize(Benchmark):
         for experiment in study.experiments:
             cells = summary.cells[experiment.name]
             kept = [outcome.cache["kept"] for outcome in experiment.outcomes.values() if outcome.cache]
+            shown = "budget=", "online=", "keep_ratio=", f"skip_layers={study.protocol['skip_layers']}"
+            others = [
+                part for part in experiment.parameters.split() if not part.startswith(shown[:3]) and part != shown[3]
+            ]
             row = {
                 "size": experiment.setting["budget"],
-                "strategy": "baseline" if experiment.method == "dense" else experiment.method,
+                "strategy": "baseline" if experiment.method == "dense" else " ".join([experiment.method, *others]),
                 "keep ratio": 1.0 if experiment.method == "recent_only" else experiment.setting.get("keep_ratio"),
                 **{name: cells[name].score for name in ("perplexity", "accuracy")},
                 "cache size": sum(kept) / len(kept) if kept else None,

@@ -2,6 +2,7 @@
 
 import gc
 import platform
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,9 +16,11 @@ import torch
 import transformers
 
 from kv_lm_eval.engine import Engine, Request
+from kv_lm_eval.errors import UnsupportedModelError
 from kv_lm_eval.methods import Method, Setting
 
 OUT_OF_MEMORY = "out of memory"
+_NO_MEMORY = "allocate memory|out of memory|ALLOC_FAILED"  # as allocators and CUDA's libraries put it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +115,7 @@ def measure(
             answers = engine.generate(
                 requests, [setting], max_new_tokens=new_tokens, eos_token_id=[], stop_strings=[], seed=seed
             )
-            return sum(answer.cache.bytes for (answer,) in answers)
+            return planned if setting.online else sum(answer.cache.bytes for (answer,) in answers)  # the prompt's
         ids = prompts.to(engine.model.device)
         options = {"max_new_tokens": new_tokens, "min_new_tokens": new_tokens, "do_sample": False, "pad_token_id": 0}
         engine.model.generate(ids, attention_mask=torch.ones_like(ids), **options)
@@ -131,8 +134,10 @@ def measure(
     try:
         with _peak_memory(engine) as peak:
             runs = np.array([_trial(engine, generate, stock) for _ in range(warmup + trials)][warmup:])
+    except UnsupportedModelError:
+        return {"status": "crosses the model's RoPE switch"}
     except (RuntimeError, MemoryError) as error:
-        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(error):
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and not re.search(_NO_MEMORY, str(error)):
             raise
         return {"status": OUT_OF_MEMORY}
     finally:

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import math
+import zlib
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -39,7 +40,9 @@ def score_windows(
         output = [-score.logprob, count, sum(score.token_is_greedy), score.divergence or 0.0, score.agreed or 0]
         keep(index, column, {"output": output, "cache": vars(size)})
 
-    engine.score([prompt.request() for prompt in prompts], settings, compare=compare, seed=seed, on_result=store)
+    # Streams all start from BOS. Told apart by `repeat`, each gets random draws of its own.
+    requests = [replace(prompt.request(), repeat=zlib.crc32(prompt.tokens)) for prompt in prompts]
+    engine.score(requests, settings, compare=compare, seed=seed, on_result=store)
 
 
 def perplexity(means: Any) -> Any:

@@ -146,6 +146,9 @@ class Session:
 
         if index >= len(task.prompts):
             raise UsageError(f"{task.name} has no sample {index}: it has {len(task.prompts)}.")
+        if self.options.dry_run:
+            print(f"{path}: {len(task.prompts[index].tokens)} tokens, {len(self.settings)} settings")
+            return
         prompt, engine = task.prompts[index], self.engine
         request = prompt.request()
         [answers] = engine.generate([request], self.settings, **task.options, seed=self.options.seed)

@@ -12,7 +12,8 @@ from kv_lm_eval.suites import options as shared
 from kv_lm_eval.validation import converted
 
 PRESETS = ("minimum", "full")
-_PATHS = ("data_dir", "haystack", "include_path", "output_dir")
+_PATHS = ("data_dir", "haystack", "include_path", "output_dir", "output_file")
+_NAMES_OR_PATHS = ("model", "model_name", "dataset")
 _ONCE = ("model", "device", "dtype", "output_dir", "output_file", "tolerance")  # the same for all suites
 _OVERRIDES = (*_ONCE, "methods", "limit", "seed", "data_dir")
 
@@ -22,7 +23,12 @@ class _SuiteParser(argparse.ArgumentParser):
         raise UsageError(message)
 
     def flags(self) -> dict[str, argparse.Action]:
-        return {flag[2:]: action for action in self._actions for flag in action.option_strings if action.dest != "help"}
+        return {
+            flag[2:]: action
+            for action in self._actions
+            for flag in action.option_strings
+            if action.dest not in ("help", "dry_run", "inspect")
+        }
 
 
 def _load(name: str) -> tuple[dict[str, Any], list[dict[str, Any]]]:
@@ -45,6 +51,10 @@ def _load(name: str) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     for entry in (content, *suites):
         for key in entry.keys() & _PATHS:
             entry[key] = path.parent / Path(str(entry[key])).expanduser()
+        for key in entry.keys() & _NAMES_OR_PATHS:
+            beside = path.parent / str(entry[key])
+            if beside.is_file() if key == "dataset" else beside.is_dir():
+                entry[key] = beside
     return content, suites
 
 

@@ -1,5 +1,6 @@
 # The minimum preset and more. It needs a model with at least 32,768 positions.
-methods: [snapkv, pyramidkv, h2o, tova, streaming, mean]
+methods: [snapkv, "pyramidkv:num_recent=32:pyramid_ratio=2", h2o, tova, streaming, mean]
+num_sink: 4
 suites:
   - suite: perplexity
     dataset: wikitext2
@@ -11,7 +12,7 @@ suites:
     ratios: [2]
   - suite: zeroshot
     ratios: [4, 8]
-    num_sink: 4
+    methods: [snapkv, "pyramidkv:pyramid_ratio=2", h2o, tova, streaming, mean]
     num_recent: 8
   - suite: longbench
     tasks: [narrativeqa, qasper, multifieldqa_en, hotpotqa, 2wikimqa, musique, gov_report, qmsum, multi_news, trec,

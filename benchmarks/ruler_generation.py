@@ -1,14 +1,16 @@
 """Times RULER's generators beside lm-eval's own, with the same tokenizer, essays and questions.
 
-Corpora are loaded before the clock starts. Both sides split sentences with an untrained splitter, so that this
-needs no download.
+Corpora and word lists are loaded before the clock starts. Both sides split sentences with an untrained
+splitter, so that this needs no download.
 """
 
 import argparse
 import importlib
+import io
 import json
 import time
 from collections.abc import Callable, Iterable
+from contextlib import redirect_stderr, redirect_stdout
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,15 +20,13 @@ import nltk
 from transformers import AutoTokenizer
 
 from kv_lm_eval import DEFAULT_MODEL
-from ruler_tasks.corpora import Corpora
+from ruler_tasks.corpora import Corpora, word_list
 from ruler_tasks.counting import TokenCounter
 from ruler_tasks.fitting import Samples
 from ruler_tasks.generators import GENERATORS, Needles
 
 
-def peer_generators(
-    tokenizer: Any, corpora: Corpora, data_dir: Path, count: int
-) -> Callable[[str, int], Iterable[Any]]:
+def peer_generators(tokenizer: Any, corpora: Corpora, data_dir: Path) -> Callable[[str, int, int], Iterable[Any]]:
     with mock.patch("nltk.download"):
         names = "prepare_niah", "niah_utils", "vt_utils", "cwe_utils", "fwe_utils", "qa_utils"
         niah, templates, vt, cwe, fwe, qa = (importlib.import_module(f"lm_eval.tasks.ruler.{name}") for name in names)
@@ -34,7 +34,7 @@ def peer_generators(
     vars(qa)["download_json"] = lambda url: json.loads(next(data_dir.glob(f"**/*{Path(url).name}")).read_bytes())
     questions, essay = {"qa_1": qa.read_squad(), "qa_2": qa.read_hotpotqa()}, corpora.essays.text.split()
 
-    def generate(task: str, length: int) -> Iterable[Any]:
+    def generate(task: str, length: int, count: int) -> Iterable[Any]:
         sizes, kind = {"num_samples": count, "max_seq_length": length}, GENERATORS[task]
         if isinstance(kind, Needles):
             haystack = kind.haystack.replace("noise", "repeat")
@@ -57,27 +57,32 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data_dir", type=Path, required=True, help="a folder with the essays, SQuAD and HotpotQA")
     parser.add_argument("--lengths", default="4096,32768")
-    parser.add_argument("--num_samples", type=int, default=100)
+    parser.add_argument("--num_samples", type=int, default=500)
     parser.add_argument("--alone", action="store_true", help="leave lm-eval out")
     options = parser.parse_args()
     tokenizer, corpora = AutoTokenizer.from_pretrained(DEFAULT_MODEL), Corpora(options.data_dir, "untrained")
     for generator in GENERATORS.values():
         generator.substitutes(corpora)
+        generator.offline_size()
+    word_list("adjective"), word_list("noun")
+    questions = {"qa_1": len(corpora.squad.questions), "qa_2": len(corpora.hotpot.questions)}
 
-    def ours(task: str, length: int) -> Iterable[Any]:
+    def ours(task: str, length: int, count: int) -> Iterable[Any]:
         corpora.sentences = cache(corpora.sentences.__wrapped__)  # no task profits from the one before
-        return Samples(task, length, 42, TokenCounter(tokenizer), corpora).rows(options.num_samples)
+        return Samples(task, length, 42, TokenCounter(tokenizer), corpora).rows(count)
 
     sides = {"ours": ours}
     if not options.alone:
-        sides["lm-eval"] = peer_generators(tokenizer, corpora, options.data_dir, options.num_samples)  # type: ignore[assignment]
+        sides["lm-eval"] = peer_generators(tokenizer, corpora, options.data_dir)  # type: ignore[assignment]
     for length in map(int, options.lengths.split(",")):
         totals = dict.fromkeys(sides, 0.0)
         for task in GENERATORS:
             line = f"{length:7} {task:16}"
+            count = min(options.num_samples, questions.get(task, options.num_samples))
             for side, generate in sides.items():
                 start = time.perf_counter()
-                made = sum(1 for _ in generate(task, length))
+                with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+                    made = sum(1 for _ in generate(task, length, count))
                 totals[side] += (seconds := time.perf_counter() - start)
                 line += f"  {side} {seconds:6.2f} s ({made})"
             print(line, flush=True)

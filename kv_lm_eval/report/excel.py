@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from openpyxl import Workbook
-from openpyxl.styles import Font, PatternFill
+from openpyxl.styles import Alignment, Font, PatternFill
 from openpyxl.utils import get_column_letter
 
 from kv_lm_eval.report.tables import Table, printable
@@ -40,6 +40,8 @@ def _fill(sheet: Any, table: Table) -> None:
             elif isinstance(value, float):
                 cell.number_format = number_format
             width = max(width, len(f"{value:.{table.places(header)}f}" if isinstance(value, float) else str(value)))
+        if any(isinstance(row[column - 1], int | float) for row in values):
+            sheet.cell(1, column).alignment = Alignment(horizontal="right")  # above its numbers
         sheet.column_dimensions[get_column_letter(column)].width = min(width + 3, _MAX_WIDTH)
     for cell in sheet[1]:
         cell.font, cell.fill = Font(bold=True), PatternFill("solid", fgColor="E8EDF3")

@@ -27,8 +27,10 @@ def methods(parser: argparse.ArgumentParser) -> None:
                 listed = (f"{key}={'auto' if value is None else spelling(value)}" for key, value in values.items())
                 print(f"    {'  '.join(listed)}{'  (has an online form)' * getattr(method, 'has_online_form', False)}")
         print(
-            "\nEvery method but dense takes ratio (4 keeps a quarter) or budget (entries per layer and KV head), and "
-            "rerotate and skip_layers.\nThose with an online form also take online, decode_interval and prefill_chunk."
+            "\nMethods with num_sink take ratio (4 keeps a quarter) or budget (entries per layer and KV head), and "
+            "rerotate, skip_layers and quantize.\n"
+            "Those with an online form also take online, decode_interval and prefill_chunk."
+            "\nThe others, but for dense, keep every entry, and take ratio or the parameter that sets their size."
         )
 
     parser.set_defaults(run=run)

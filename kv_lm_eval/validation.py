@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cache
+from os import PathLike
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
@@ -40,6 +41,8 @@ def converted(name: str, value: Any, hint: Any) -> Any:
             value = [] if str(value).strip().lower() in ("", "none") else str(value).split("+")
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(converted(name, item, arguments[0]) for item in items)
+    elif hint is str and isinstance(value, int | float | PathLike):  # lm-eval reads bias=0 as a number
+        return str(value)
     elif hint is bool:
         require(str(value).lower() in ("true", "false"), "true or false")
         return str(value).lower() == "true"

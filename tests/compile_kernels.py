@@ -54,6 +54,7 @@ def compile_all(capability, dtype, head_dim, rule):
     shape = LayerShape(8, 2, head_dim, rule.window, rule.softcap, dtype, q.device)
     cache, slots = Cache(Anatomy((shape,), 8, None, None), [(600,)]), torch.arange(4)
     for capacity in (None, 4):
+        cache.layers[0].bias = capacity and torch.zeros(1200)
         backend.reader(cache, Layout([0], [4], [0], slots, slots.int(), slots.int(), capacity)).attend(
             0, q[0], k[0], k[0], rule
         )

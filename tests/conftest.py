@@ -34,7 +34,7 @@ def llama():
 @pytest.fixture(scope="session")
 def folder(llama, tmp_path_factory):
     """The tiny model and its tokenizer, saved."""
-    from tiny import byte_tokenizer
+    from kv_lm_eval.suites.contract import byte_tokenizer
 
     path = tmp_path_factory.mktemp("models") / "tiny"
     llama.save_pretrained(path)

@@ -6,13 +6,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import byte_tokenizer, close, masked_generation, masked_logprobs, stock_logprobs, tiny_model, tokens
+from tiny import masked_generation, tiny_model
 
 from kv_lm_eval import Engine, Request, Setting
 from kv_lm_eval.engine import limits
 from kv_lm_eval.engine.batching import chunked
 from kv_lm_eval.errors import NonFiniteLogitsError, UsageError
 from kv_lm_eval.methods import Compressor, Entries
+from kv_lm_eval.suites.contract import byte_tokenizer, close, masked_logprobs, stock_logprobs, tokens
 
 SWEEP = ["dense", "snapkv:ratio=2", "h2o:ratio=2", "pyramidkv:ratio=4", "tova:budget=12", "mean:budget=500"]
 

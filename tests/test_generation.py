@@ -3,11 +3,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from tiny import byte_tokenizer, stock_generation, tiny_model, tokens
+from tiny import stock_generation, tiny_model
 
 from kv_lm_eval import Engine, Request
 from kv_lm_eval.engine import limits
 from kv_lm_eval.errors import UsageError
+from kv_lm_eval.suites.contract import byte_tokenizer, tokens
 
 pytestmark = pytest.mark.any_transformers
 

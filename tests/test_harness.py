@@ -10,11 +10,12 @@ from lm_eval.api.model import CachingLM
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import simple_parse_args_string
-from tiny import byte_tokenizer, close, masked_logprobs, stock_logprobs, tiny_model
+from tiny import tiny_model
 
 from kv_lm_eval import Request
 from kv_lm_eval.errors import UnsupportedModelError, UsageError
 from kv_lm_eval.harness.model import KVCompressedLM
+from kv_lm_eval.suites.contract import byte_tokenizer, close, masked_logprobs, stock_logprobs
 
 pytestmark = pytest.mark.any_transformers
 
@@ -163,8 +164,8 @@ def test_the_response_cache_keeps_settings_and_models_apart(llama, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("method=snap,ratio=4", "Unknown method 'snap'.*dense, h2o, "),
-        ("ratio=4", "Name a method.*dense, h2o, "),
+        ("method=snap,ratio=4", "Unknown method 'snap'.*dense, .*h2o, "),
+        ("ratio=4", "Name a method.*dense, .*h2o, "),
         ("method=snapkv,ratio=4,kernal=5", "Did you mean 'kernel'.*num_sink.*max_length"),
         ("method=snapkv,compression_ratio=0.75", "Unknown argument for snapkv 'compression_ratio'"),
         ("method=snapkv,ratio=0.75", "4 means 4:1"),

@@ -7,7 +7,7 @@ import sys
 import zipfile
 from pathlib import Path
 
-from tiny import byte_tokenizer
+from kv_lm_eval.suites.contract import byte_tokenizer
 
 ROOT = Path(__file__).parents[1]
 

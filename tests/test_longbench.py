@@ -9,12 +9,13 @@ from pathlib import Path
 import pytest
 from openpyxl import load_workbook
 from running import engine_calls, kv_eval, longbench_rows, read_rows, table, write_rows
-from tiny import byte_tokenizer, stock_generation, tiny_model
+from tiny import stock_generation, tiny_model
 
 from kv_lm_eval import Engine
 from kv_lm_eval.cli import main, run_command
 from kv_lm_eval.runs.prompts import Text
 from kv_lm_eval.runs.study import outcome_of
+from kv_lm_eval.suites.contract import byte_tokenizer
 from longbench import templates
 from longbench.commands import evaluate
 from longbench.infinite import INFINITEBENCH

@@ -1,93 +1,52 @@
-"""What every registered method must do."""
+"""The contract, on every registered method."""
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import close, masked_logprobs, stock_logprobs, tokens
 
 from kv_lm_eval import Request, Setting
-from kv_lm_eval.methods import Compressor, Eviction, registered_methods
+from kv_lm_eval.methods import registered_methods
+from kv_lm_eval.suites.calibration import calibrate
+from kv_lm_eval.suites.contract import CHECKS, Subject, masked_logprobs, tokens
+from kv_lm_eval.suites.lst_training import write_checkpoint
+
+SUBJECTS = [name + ":untrained=true" * (name == "lst") for name in registered_methods()]
+SUBJECTS += ["simcalkv:bias=logit", "adakv:scorer=compactor", "adakv:scorer=pyramidkv+beta=2"]
 
 
-@pytest.fixture(scope="module", params=registered_methods())
-def name(request):
-    return request.param
+@pytest.fixture(scope="module", params=SUBJECTS)
+def subject(request, tmp_path_factory):
+    subject, path = Subject(request.param), tmp_path_factory.mktemp("calibration") / "checkpoint"
+    if request.param in ("kvquant", "palu"):
+        windows = torch.tensor([tokens(200), tokens(200, 1)])
+        write_checkpoint(path, request.param, subject.engine, calibrate(request.param, subject.engine, windows), {})
+    return (
+        Subject(f"{request.param}:checkpoint={path}" + ":uniform=true" * (request.param == "palu"))
+        if path.exists()
+        else subject
+    )
 
 
-def sized(name, **size):
-    compresses = issubclass(registered_methods()[name], Compressor)
-    return Setting.create(name, **({"skip_layers": ()} | size if compresses else {}))
-
-
-def expected_kept(setting, length, budget):
-    return min(length, budget) if isinstance(setting.method, Compressor) else length
-
-
-def test_a_budget_that_fits_reproduces_the_stock_model(engine, name):
-    [[score]] = engine.score([Request(tokens(41), tokens(6))], [sized(name, budget=40)])
-    close(score.token_logprobs, stock_logprobs(engine.model, tokens(41), tokens(6)))
-
-
-def test_ratio_four_leaves_a_quarter(engine, name):
-    setting = sized(name, ratio=4)
-    [[kept]] = engine.kept_positions([Request(tokens(1001))], [setting])
-    runs = [run for layer in kept for run in layer]
-    size = engine.score([Request(tokens(1001), [5])], [setting])[0][0].cache
-    assert sum(map(len, runs)) / len(runs) == size.kept == expected_kept(setting, 1000, 250)
-    assert size.bytes / size.dense_bytes == size.kept_fraction
-    assert all(run == sorted(set(run)) and set(run) <= set(range(1000)) for run in runs)
+@pytest.mark.parametrize("check", CHECKS)
+def test_contract(subject, check):
+    check(subject)
 
 
 @given(length=st.integers(0, 60), budget=st.integers(1, 70))
-def test_any_budget_is_met_exactly(engine, name, length, budget):
-    setting = sized(name, budget=budget)
-    [[score]] = engine.score([Request(tokens(length + 1), tokens(2))], [setting])
-    assert score.cache.kept == expected_kept(setting, length, budget)
+def test_any_budget_is_met(subject, length, budget):
+    setting = subject.at(budget)
+    runs = [run for layer in subject.kept(Request(tokens(length + 1)), setting) for run in layer]
+    expected = len(runs) * (length if setting.budget is None else min(length, budget))
+    assert sum(map(len, runs)) == expected or (sum(map(len, runs)) < expected and not setting.method.meets_budget)
 
 
-def test_sinks_and_window_are_kept(engine, name):
-    [[kept]] = engine.kept_positions([Request(tokens(101))], [sized(name, budget=32, num_sink=4, num_recent=8)])
-    assert all({0, 1, 2, 3, *range(92, 100)} <= set(run) for layer in kept for run in layer)
+def test_a_method_that_says_it_changes_entries_does(subject):
+    setting, request = subject.at(16), Request(tokens(165), tokens(5))
+    masked = masked_logprobs(subject.engine.model, subject.kept(request, setting), request.context, request.tail)
+    assert (subject.logprobs(request, setting) != pytest.approx(masked, abs=1e-3)) == setting.method.changes_entries
 
 
-@pytest.mark.parametrize("budget", [1, 2, 16])
-def test_eviction_equals_masking_and_merging_does_not(engine, name, budget):
-    setting, request = sized(name, budget=budget), Request(tokens(65), tokens(5))
-    [[kept]], [[score]] = engine.kept_positions([request], [setting]), engine.score([request], [setting])
-    masked = masked_logprobs(engine.model, kept, request.context, request.tail)
-    if isinstance(setting.method, Eviction) or name == "dense":
-        close(score.token_logprobs, masked)
-    else:
-        assert score.token_logprobs != pytest.approx(masked, abs=1e-2)
-
-
-def test_a_batch_equals_its_rows_alone(engine, name):
-    requests = [Request(tokens(n, seed), tokens(m)) for seed, (n, m) in enumerate([(20, 3), (90, 7), (90, 1), (1, 2)])]
-    settings = [sized(name, ratio=3)]
-    scores, answers = engine.score(requests, settings), engine.generate(requests, settings, max_new_tokens=8)
-    for request, (score,), answer in zip(requests, scores, answers, strict=True):
-        close(score.token_logprobs, engine.score([request], settings)[0][0].token_logprobs)
-        assert answer == engine.generate([request], settings, max_new_tokens=8)[0]
-
-
-def test_a_fork_equals_its_setting_alone(engine, name):
-    request = Request(tokens(120), tokens(4))
-    settings = [sized(other, ratio=ratio) for other in registered_methods() for ratio in (2, 3, 8)]
-    [scores], [answers] = engine.score([request], settings), engine.generate([request], settings, max_new_tokens=8)
-    for setting, score, answer in zip(settings, scores, answers, strict=True):
-        if setting.method.name == name:
-            close(score.token_logprobs, engine.score([request], [setting])[0][0].token_logprobs)
-            assert answer == engine.generate([request], [setting], max_new_tokens=8)[0][0]
-
-
-def test_the_method_never_sees_the_tail(engine, name):
-    first, second = (
-        engine.kept_positions([Request(tokens(80) + tokens(1, seed), tokens(9, seed))], [sized(name, ratio=4)])
-        for seed in (1, 2)
-    )
-    assert first == second
-
-
-def test_a_setting_survives_its_own_spelling(name):
-    setting = sized(name, ratio=2.5, num_sink=3)
-    assert Setting.parse(str(setting)) == setting
+def test_a_setting_survives_its_own_spelling(subject):
+    setting = subject.at(25, num_sink=3)
+    assert Setting.parse(str(setting)).describe() == setting.describe()

@@ -6,15 +6,17 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import close, eager_attention, tiny_model, tokens
+from tiny import eager_attention, tiny_model
 
 from kv_lm_eval import Engine, Request, Setting
 from kv_lm_eval.methods import Budget, Layer
+from kv_lm_eval.suites.contract import close, tokens
 
 
 def compress(text, scores=None, keys=None):
     keys = torch.zeros(1, 1, len(scores), 2) if keys is None else keys
-    layer = Layer(keys, -keys, lambda last: torch.tensor([[scores]]).float(), lambda: torch.rand(keys.shape[:3]))
+    positions = torch.arange(keys.shape[2]).expand(keys.shape[:3])
+    layer = Layer(keys, -keys, keys, positions, 1.0, 0, column_sums=lambda last: torch.tensor([[scores]]).float())
     setting = Setting.parse(text)
     return setting.method.compress(layer, setting.allot(layer.length, 1)[0])
 
@@ -112,6 +114,9 @@ ORACLES = {
     "snapkv_w32_k7": "snapkv:ratio=4:pool=avg",
     "streaming_llm": "streaming:ratio=4",
     "tova": "tova:ratio=4:num_recent=1",
+    "knorm": "knorm:ratio=4",
+    "keydiff": "keydiff:ratio=4",
+    "expected_attention": "expected_attention:ratio=4",
 }
 
 

@@ -2,20 +2,12 @@
 
 import pytest
 import torch
-from tiny import (
-    ARCHITECTURES,
-    close,
-    masked_generation,
-    masked_logprobs,
-    stock_generation,
-    stock_logprobs,
-    tiny_model,
-    tokens,
-)
+from tiny import ARCHITECTURES, masked_generation, stock_generation, tiny_model
 from transformers import AutoModelForCausalLM, Gemma3Config
 
 from kv_lm_eval import Engine, Request
 from kv_lm_eval.errors import UnsupportedModelError, UsageError
+from kv_lm_eval.suites.contract import close, masked_logprobs, stock_logprobs, tokens
 
 pytestmark = pytest.mark.any_transformers
 

@@ -6,10 +6,11 @@ from html.parser import HTMLParser
 
 import pytest
 from running import PROSE, engine_calls, kv_eval, longbench_rows, read_rows, table, write_rows
-from tiny import byte_tokenizer, trained_tokenizer
+from tiny import trained_tokenizer
 
 from kv_lm_eval.cli import main
 from kv_lm_eval.runs.essays import HUB_COPY, load_essays
+from kv_lm_eval.suites.contract import byte_tokenizer
 from niah.haystack import Haystack
 from niah.needles import NEEDLES
 from niah.samples import Grid

@@ -5,15 +5,20 @@ from dataclasses import replace
 import pytest
 import torch
 from test_pitfalls import LargestTensor
-from tiny import ARCHITECTURES, close, hiding_evicted, masked_logprobs, stock_logprobs, tiny_model, tokens
+from tiny import ARCHITECTURES, tiny_model
 from token_loop import TokenLoop
 
 from kv_lm_eval import Engine, Request
 from kv_lm_eval.engine import limits, streams
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods import registered_methods
+from kv_lm_eval.suites.contract import close, hiding_evicted, masked_logprobs, stock_logprobs, tokens
 
-ONLINE = [name for name, method in registered_methods().items() if getattr(method, "has_online_form", False)]
+ONLINE = [
+    name
+    for name, method in registered_methods().items()
+    if getattr(method, "has_online_form", False) and not method.needs_budget
+]
 RULES = {
     "streaming": {"sinks": 4, "recent": lambda total: total - 4},
     "recent_only": {"recent": lambda total: total},

@@ -6,11 +6,12 @@ import math
 import pytest
 import torch
 from running import PROSE, engine_calls, kv_eval, table, write_rows
-from tiny import byte_tokenizer, stock_logprobs, tiny_model
+from tiny import tiny_model
 from token_loop import TokenLoop
 
 from kv_lm_eval.cli import main
 from kv_lm_eval.suites import perplexity
+from kv_lm_eval.suites.contract import byte_tokenizer, stock_logprobs
 from kv_lm_eval.suites.texts import documents, without_gutenberg_frame
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from tiny import close, eager_attention, masked_generation, masked_logprobs, stock_logprobs, tiny_model, tokens
+from tiny import eager_attention, masked_generation, tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -12,6 +12,7 @@ from kv_lm_eval.engine.kernels import AttentionRule, choose_backend
 from kv_lm_eval.errors import UnsupportedModelError
 from kv_lm_eval.methods import Layer
 from kv_lm_eval.methods.h2o import H2O
+from kv_lm_eval.suites.contract import close, masked_logprobs, stock_logprobs, tokens
 
 pytestmark = pytest.mark.any_transformers
 

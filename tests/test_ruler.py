@@ -11,7 +11,7 @@ import lm_eval
 import pytest
 from openpyxl import load_workbook
 from running import PROSE, engine_calls, kv_eval, read_rows, table, write_rows
-from tiny import byte_tokenizer, stock_generation, trained_tokenizer
+from tiny import stock_generation, trained_tokenizer
 from transformers import AutoTokenizer
 
 from kv_lm_eval import DEFAULT_MODEL
@@ -19,6 +19,7 @@ from kv_lm_eval.cli import main, run_command
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.runs.statistics import summarise
 from kv_lm_eval.runs.study import Experiment, Outcome, Study
+from kv_lm_eval.suites.contract import byte_tokenizer
 from ruler_tasks import commands, corpora
 from ruler_tasks.corpora import Corpora
 from ruler_tasks.counting import TokenCounter

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from running import engine_calls, kv_eval, longbench_rows, read_rows, stored, table, write_rows
-from tiny import byte_tokenizer, tiny_model
+from tiny import tiny_model
 
 from kv_lm_eval.cli import main
 from kv_lm_eval.engine.fingerprint import model_identity
@@ -21,6 +21,7 @@ from kv_lm_eval.runs.statistics import summarise
 from kv_lm_eval.runs.store import Store
 from kv_lm_eval.runs.study import Experiment, Outcome, Study
 from kv_lm_eval.runs.sweep import Sweep
+from kv_lm_eval.suites.contract import byte_tokenizer
 from longbench.v1 import LONGBENCH
 
 

@@ -9,13 +9,14 @@ import torch
 from lm_eval.tasks import TaskManager
 from openpyxl import load_workbook
 from running import PROSE, engine_calls, kv_eval, longbench_rows, table, write_rows
-from tiny import byte_tokenizer, stock_generation
+from tiny import stock_generation
 
 from kv_lm_eval import Engine
 from kv_lm_eval.cli import main
 from kv_lm_eval.engine import api
 from kv_lm_eval.harness.model import KVCompressedLM
 from kv_lm_eval.suites import evaluator, sweep_file
+from kv_lm_eval.suites.contract import byte_tokenizer
 from kv_lm_eval.suites.session import sweep_settings
 
 SENTENCES = [text for text in PROSE.read_text().split(". ") if text]

@@ -8,13 +8,14 @@ from pathlib import Path
 import pytest
 import torch
 from test_engine import Lopsided
-from tiny import close, tiny_model, tokens
+from tiny import tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kv_lm_eval import Engine, Request, Setting
 from kv_lm_eval.engine import memories
 from kv_lm_eval.engine.kernels import AttentionRule, choose_backend
 from kv_lm_eval.errors import UnsupportedModelError
+from kv_lm_eval.suites.contract import close, tokens
 
 triton_backend = pytest.importorskip("kv_lm_eval.engine.kernels.triton_backend")
 
@@ -48,7 +49,7 @@ def test_prefill_with_a_softcap_or_window(rule):
 def test_the_whole_engine(name, monkeypatch):
     monkeypatch.setattr(triton_backend, "_PART_LENGTHS", (32, 32))  # so that these short runs are split too
     model = tiny_model(name, num_hidden_layers=2, **({"layer_types": None} if name == "gemma2" else {})).to(DEVICE)
-    settings = ["dense", "pyramidkv:budget=1", Setting(Lopsided(), budget=9)]
+    settings = ["dense", "pyramidkv:budget=1", Setting(Lopsided(), budget=9), "keepkv:budget=9"]
     requests = [Request(tokens(80), tokens(11)), Request(tokens(80), [*tokens(11)[:4], 7, 8]), Request([5], [6])]
     ours, reference = Engine(model, backend="triton"), Engine(model, backend="pytorch")
     for row, expected in zip(ours.score(requests, settings), reference.score(requests, settings), strict=True):

@@ -1,14 +1,13 @@
 """Tiny random models, and references that share no code with the engine."""
 
-import random
 import string
-from contextlib import contextmanager
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-VOCABULARY = 260
+from kv_lm_eval.suites.contract import VOCABULARY, hiding_evicted
+
 _SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
@@ -47,21 +46,6 @@ def tiny_model(name, **overrides):
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
 
-def byte_tokenizer():
-    """One token per byte. It adds BOS, and so does its chat template."""
-    names = ["<pad>", "<s>", "</s>", "<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    tokenizer = Tokenizer(models.BPE({name: index for index, name in enumerate(names)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
-    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
-    wrapped.chat_template = (
-        "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
-        "{% if add_generation_prompt %}[assistant]{% endif %}"
-    )
-    return wrapped
-
-
 def trained_tokenizer(kind, text):
     """A small byte-level BPE, or a SentencePiece-style one, whose lone full stop differs from one in running text."""
     tokenizer = Tokenizer(models.BPE(unk_token="<unk>"))
@@ -80,21 +64,6 @@ def trained_tokenizer(kind, text):
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", unk_token="<unk>")
 
 
-def tokens(count, seed=0):
-    return random.Random(f"{count}-{seed}").choices(range(4, VOCABULARY), k=count)
-
-
-def close(actual, expected, tolerance=1e-4):
-    torch.testing.assert_close(torch.as_tensor(actual), torch.as_tensor(expected), atol=tolerance, rtol=0)
-
-
-@torch.no_grad()
-def stock_logprobs(model, context, tail):
-    ids = torch.tensor([[*context, *tail]], device=model.device)
-    logprobs = model(ids[:, :-1]).logits[0, len(context) - 1 :].log_softmax(-1)
-    return logprobs.gather(1, ids[0, len(context) :, None])[:, 0].tolist()
-
-
 def stock_generation(model, prompt, **options):
     ids = torch.tensor([prompt], device=model.device)
     output = model.generate(ids, attention_mask=torch.ones_like(ids), **({"do_sample": False} | options))
@@ -107,41 +76,6 @@ def eager_attention(model, context):
     layers = model(torch.tensor([context]), output_attentions=True).attentions
     kv_heads = getattr(model.config, "num_key_value_heads", model.config.num_attention_heads)
     return [layer[0].unflatten(0, (kv_heads, -1)).mean(1) for layer in layers]
-
-
-@contextmanager
-def hiding_evicted(model, kept, length):
-    """A dense run in which tokens from `length` on see, of those before it, only kept[layer][KV head]."""
-
-    def attention(module, q, k, v, mask, scaling, softcap=None, sliding_window=None, **_):
-        group, total = q.shape[1] // k.shape[1], q.shape[2]
-        distance = torch.arange(total)[:, None] - torch.arange(total)
-        visible = ((distance >= 0) & (distance < (sliding_window or total))).repeat(k.shape[1], 1, 1)
-        for head, positions in enumerate(kept[module.layer_idx]):
-            visible[head, length:, sorted(set(range(length)) - set(positions))] = False
-        k, v, visible = (
-            k.repeat_interleave(group, 1),
-            v.repeat_interleave(group, 1),
-            visible.repeat_interleave(group, 0),
-        )
-        logits = q @ k.mT * scaling
-        if softcap:
-            logits = softcap * (logits / softcap).tanh()
-        return (logits.masked_fill(~visible.to(q.device), -torch.inf).softmax(-1) @ v).transpose(
-            1, 2
-        ).contiguous(), None
-
-    AttentionInterface.register("hiding", attention)
-    model.set_attn_implementation("hiding")
-    try:
-        yield
-    finally:
-        model.set_attn_implementation("eager")
-
-
-def masked_logprobs(model, kept, context, tail):
-    with hiding_evicted(model, kept, len(context) - 1):
-        return stock_logprobs(model, context, tail)
 
 
 @torch.no_grad()

@@ -7,9 +7,9 @@ from functools import cached_property
 import torch
 
 from kv_lm_eval.engine.results import CacheSize
-from kv_lm_eval.engine.rotation import Rotation
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods import Budget, Setting
+from kv_lm_eval.methods.rotation import Rotation
 
 POSITION_DTYPE = torch.int32
 
@@ -81,7 +81,13 @@ class Anatomy:
             )
         if getattr(method, "rerotate", False) and not all(layer.rotation for layer in cut):
             raise UsageError(f"{setting}: rerotate needs RoPE whose frequencies do not change with length.")
-        if (setting.online or getattr(method, "prefill_chunk", None)) and len({layer.window for layer in cut}) > 1:
+        if getattr(method, "recompresses", False) and any(layer.window for layer in cut) and setting.cuts_while_feeding:
+            raise UsageError(f"{setting} cannot cut sliding layers while it feeds them.")
+        if (method.needs_rope or (setting.quantize and setting.quantize.needs_rope)) and not all(
+            layer.rotation for layer in cut
+        ):
+            raise UsageError(f"{setting} needs RoPE whose frequencies do not change with length.")
+        if setting.cuts_while_feeding and len({layer.window for layer in cut}) > 1:
             raise UsageError(f"{setting}: cutting while feeding needs one window size in all layers that are cut.")
 
     def allot(self, setting: Setting, length: int) -> Allotment:
@@ -97,22 +103,24 @@ class Anatomy:
                     budgets[index], lengths[index] = plan[rank], plan[rank].total
         return Allotment(tuple(budgets), tuple(lengths), shrunk)
 
-    def bytes_for(self, lengths: Sequence[int]) -> int:
-        return sum(length * layer.token_bytes for length, layer in zip(lengths, self.layers, strict=True))
+    def bytes_for(self, lengths: Sequence[float]) -> int:
+        return sum(round(length * layer.token_bytes) for length, layer in zip(lengths, self.layers, strict=True))
 
     def stream_bytes(self, setting: Setting, length: int) -> int:
         """The most that an online row's private cache holds while it grows to `length` tokens."""
         spare = getattr(setting.method, "decode_interval", None) or 0
         return self.bytes_for([min(length, kept + spare) for kept in self.allot(setting, length).lengths])
 
-    def size(self, held: Sequence[int], length: int, shrunk: bool) -> CacheSize:
+    def size(self, held: Sequence[float], length: int, shrunk: bool) -> CacheSize:
         """Of a cache that holds these entries per KV head and layer, after `length` tokens."""
         visible = [layer.visible(length) for layer in self.layers]
         return CacheSize(
             seen=sum(visible[index] for index in self.compressed) / len(self.compressed),
-            kept=sum(held[index] for index in self.compressed) / len(self.compressed),
+            kept=round(sum(held[index] for index in self.compressed) / len(self.compressed), 9),
             bytes=self.bytes_for(held),
             dense_bytes=self.bytes_for(visible),
-            position_bytes=sum(count * layer.position_bytes for count, layer in zip(held, self.layers, strict=True)),
+            position_bytes=sum(
+                round(count * layer.position_bytes) for count, layer in zip(held, self.layers, strict=True)
+            ),
             shrunk=shrunk,
         )

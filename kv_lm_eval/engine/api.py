@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -11,12 +12,14 @@ from kv_lm_eval import DEFAULT_MODEL
 from kv_lm_eval.engine.batching import plan_batches, share_contexts
 from kv_lm_eval.engine.decoding import generate_batch
 from kv_lm_eval.engine.examination import Probe, examine, refusing_by_name
+from kv_lm_eval.engine.fingerprint import model_facts
 from kv_lm_eval.engine.kernels import choose_backend
 from kv_lm_eval.engine.kernels.verification import verify_backend
 from kv_lm_eval.engine.limits import plan_limits
 from kv_lm_eval.engine.loading import load_pretrained
 from kv_lm_eval.engine.options import Options
 from kv_lm_eval.engine.prefill import Fork, Prefilled, prefill
+from kv_lm_eval.engine.projections import projection_of, projections
 from kv_lm_eval.engine.requests import Encoded, Request, encode
 from kv_lm_eval.engine.results import Generation, Score
 from kv_lm_eval.engine.routing import IMPLEMENTATION, RoutedModel, using_attention
@@ -24,7 +27,7 @@ from kv_lm_eval.engine.runtime import Runtime
 from kv_lm_eval.engine.scoring import compare_batch, score_batch
 from kv_lm_eval.engine.stopping import Stopping
 from kv_lm_eval.errors import UnsupportedModelError, UsageError
-from kv_lm_eval.methods import DENSE, Setting
+from kv_lm_eval.methods import DENSE, ModelFacts, Setting
 
 T = TypeVar("T")
 Requests = Sequence[Request | str]
@@ -89,7 +92,7 @@ class Engine:
 
         `compare` also measures each setting's distance from dense. `seed` is for methods that draw random numbers.
         """
-        encoded, parsed = self._encode(requests), self._parse(settings)
+        encoded, parsed = self._encode(requests), self.resolve_settings(settings)
         for index, request in enumerate(encoded):
             if len(request.fed) < 2:
                 raise UsageError(f"Request {index} has no tail to score.")
@@ -107,7 +110,7 @@ class Engine:
         """Continues each request after its tail. Decoding is greedy unless `do_sample` is given; see `Options`."""
         resolved = self.resolve_options(**options)
         stopping = Stopping(resolved, self.tokenizer)
-        encoded, parsed = self._encode(requests), self._parse(settings)
+        encoded, parsed = self._encode(requests), self.resolve_settings(settings)
         for index, request in enumerate(encoded):
             if request.scored_context:
                 raise UsageError(f"Request {index} has scored_context, which applies only to scoring.")
@@ -130,7 +133,7 @@ class Engine:
                 kept = prefilled.cache.kept_positions(number)
                 yield from ((index, fork, kept) for index in fork.context.requests)
 
-        encoded, parsed = self._encode(requests), self._parse(settings)
+        encoded, parsed = self._encode(requests), self.resolve_settings(settings)
         for index, request in enumerate(encoded):
             self._check_length(index, request, len(request.prefilled), parsed)
         return self._run(encoded, parsed, look, 0, None, seed)
@@ -153,13 +156,20 @@ class Engine:
     def _encode(self, requests: Requests) -> list[Encoded]:
         return encode(requests, self.tokenizer, self.anatomy.vocabulary)
 
-    def _parse(self, settings: Settings) -> list[Setting]:
+    @cached_property
+    def facts(self) -> ModelFacts:
+        return model_facts(self.model)
+
+    def resolve_settings(self, settings: Settings) -> list[Setting]:
+        """The settings as they would run on this model, with any checkpoint found. It refuses those that cannot."""
         if isinstance(settings, str | Setting):
             raise UsageError("Give a list of settings, even for one.")
         parsed = [Setting.parse(setting) if isinstance(setting, str) else setting for setting in settings]
         for setting in parsed:
             self.anatomy.check(setting)
-        return parsed
+            if projection_of(setting):
+                projections(self.model, self.anatomy)
+        return [setting.for_model(self.facts) for setting in parsed]
 
     def _check_length(self, index: int, request: Encoded, positions: int, settings: list[Setting]) -> None:
         limit = self.anatomy.max_length
@@ -212,6 +222,7 @@ class Engine:
                     anatomy,
                     self._backend,
                     limits,
+                    self.tokenizer,
                     graphs,
                 )
                 for index, fork, result in finish(runtime, prefill(runtime, batch)):

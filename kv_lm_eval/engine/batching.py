@@ -35,7 +35,7 @@ class Variant:
 
     @property
     def dense(self) -> bool:
-        return not (self.allotment.cuts or self.setting.online)
+        return not (self.allotment.cuts or self.setting.online or self.setting.recoder)
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,10 @@ their own (see kernels.Layout), so any number of tails can read one fork.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,16 +20,28 @@ from kv_lm_eval.methods import Entries
 PADDING = -(2**30)  # a position that no query can see
 
 
+@dataclass(frozen=True)
+class Rectangle:
+    """Entries as (forks, KV heads, length, ...)."""
+
+    padded: bool  # with entries at PADDING
+    keys: Tensor
+    values: Tensor
+    positions: Tensor
+    bias: Tensor | None
+    totals: Tensor | None
+
+
 class LayerCache:
-    def __init__(self, shape: LayerShape, budgets: Sequence[int]) -> None:
+    def __init__(self, shape: LayerShape, budgets: Sequence[float]) -> None:
         self.shape = shape
-        self.offsets = list(accumulate((budget * shape.kv_heads for budget in budgets), initial=0))  # per fork
+        self.offsets = list(accumulate((round(budget * shape.kv_heads) for budget in budgets), initial=0))  # per fork
         self.keys = torch.empty(self.offsets[-1], shape.head_dim, dtype=shape.dtype, device=shape.device)
         self.values = torch.empty_like(self.keys)
         self.positions = torch.empty(self.offsets[-1], dtype=POSITION_DTYPE, device=shape.device)
-        self.lengths = torch.tensor(budgets)[:, None].repeat(1, shape.kv_heads)  # (forks, KV heads), on the host
-        self.uneven = False
+        self.lengths = torch.tensor(budgets).long()[:, None].repeat(1, shape.kv_heads)  # (forks, KV heads), on the host
         self.totals: Tensor | None = None  # attention received, where an online method goes on adding to it
+        self.bias: Tensor | None = None  # added to logits, once any fork has one
 
     def _region(self, forks: range) -> slice:
         return slice(self.offsets[forks.start], self.offsets[forks.stop])
@@ -41,9 +55,11 @@ class LayerCache:
         if totals is not None:
             self.totals = torch.zeros_like(self.positions, dtype=torch.float32) if self.totals is None else self.totals
             self.totals[region] = totals.flatten()
+        if entries.bias is not None:
+            self.bias = torch.zeros_like(self.positions, dtype=torch.float32) if self.bias is None else self.bias
+            self.bias[region] = entries.bias.flatten()
         if entries.lengths is not None:
             self.lengths[forks.start : forks.stop] = entries.lengths.cpu()
-            self.uneven = True
 
     @cached_property
     def run_table(self) -> tuple[Tensor, Tensor]:
@@ -51,32 +67,29 @@ class LayerCache:
         starts = self.lengths.flatten().cumsum(0).view_as(self.lengths) - self.lengths
         return starts.to(self.shape.device), self.lengths.to(self.shape.device)
 
-    def rectangle(self, forks: range) -> tuple[Tensor, Tensor, Tensor]:
-        """Keys, values and positions of neighbouring forks of one budget, as (forks, KV heads, length, ...).
-
-        They are views, unless heads are uneven: then they are a copy, padded with entries at PADDING.
-        """
-        region, heads = self._region(forks), self.shape.kv_heads
-        if not self.uneven:
-            shape = len(forks), heads, (region.stop - region.start) // (len(forks) * heads)
-            keys, values = (x[region].view(*shape, self.shape.head_dim) for x in (self.keys, self.values))
-            return keys, values, self.positions[region].view(shape)
+    def rectangle(self, forks: range) -> Rectangle:
+        """Neighbouring forks of one budget. These are views, unless heads are uneven: then a padded copy."""
+        region, lengths = self._region(forks), self.lengths[forks.start : forks.stop]
+        stores = self.keys, self.values, self.positions, self.bias, self.totals
+        longest = int(lengths.max())
+        if int(lengths.min()) == longest:
+            parts: Any = (None if x is None else x[region].view(*lengths.shape, longest, *x.shape[1:]) for x in stores)
+            return Rectangle(False, *parts)
         starts, lengths = (table[forks.start : forks.stop, :, None] for table in self.run_table)
-        steps = torch.arange(int(lengths.max()), device=lengths.device)
-        index = (starts + steps).clamp(max=region.stop - 1)
-        return self.keys[index], self.values[index], self.positions[index].masked_fill(steps >= lengths, PADDING)
-
-    def private_parts(self, fork: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """A fork's rectangle and its totals, for a stream to copy."""
-        forks = range(fork, fork + 1)
-        keys, values, positions = self.rectangle(forks)
-        totals = torch.zeros_like(positions) if self.totals is None else self.totals[self._region(forks)]
-        return keys, values, positions.long(), totals.float().view_as(positions)
+        steps = torch.arange(longest, device=lengths.device)
+        index = (starts + steps).clamp(max=region.stop - 1).flatten()
+        parts = (
+            None if x is None else x.index_select(0, index).view(*lengths.shape[:2], longest, *x.shape[1:])
+            for x in stores
+        )
+        copied = Rectangle(True, *parts)
+        copied.positions.masked_fill_(steps >= lengths, PADDING)
+        return copied
 
 
 class Cache:
-    def __init__(self, anatomy: Anatomy, shapes: Sequence[tuple[int, ...]]) -> None:
-        """`shapes` gives each fork's entries per KV head in every layer."""
+    def __init__(self, anatomy: Anatomy, shapes: Sequence[tuple[float, ...]]) -> None:
+        """`shapes` gives each fork's entries per KV head in every layer, on average over the heads."""
         self.anatomy, self.shapes = anatomy, shapes
         self.layers = [
             LayerCache(layer, budgets) for layer, budgets in zip(anatomy.layers, zip(*shapes, strict=True), strict=True)
@@ -84,7 +97,7 @@ class Cache:
 
     def size(self, fork: int, length: int, shrunk: bool) -> CacheSize:
         """Measures a fork of a context of `length` tokens."""
-        held = [(layer.offsets[fork + 1] - layer.offsets[fork]) // layer.shape.kv_heads for layer in self.layers]
+        held = [(layer.offsets[fork + 1] - layer.offsets[fork]) / layer.shape.kv_heads for layer in self.layers]
         return self.anatomy.size(held, length, shrunk)
 
     def kept_positions(self, fork: int) -> list[list[list[int]]]:

@@ -25,8 +25,14 @@ def generate_batch(runtime: Runtime, prefilled: Prefilled, options: Options, sto
     """Yields (request, fork, generation) as rows finish."""
     new_tokens = options.max_new_tokens
     for online, memory in ((False, SlotMemory), (True, StreamMemory)):
-        for rows in waves(runtime, prefilled, rows_of(prefilled, online), new_tokens, runtime.limits.decode_rows):
-            yield from _decode(runtime, memory(runtime, prefilled.cache, rows, new_tokens), rows, options, stopping)
+        every = rows_of(prefilled, online)
+        for projection in dict.fromkeys(row.fork.projection for row in every):
+            chosen = [row for row in every if row.fork.projection == projection]
+            with runtime.projecting(projection):
+                for rows in waves(runtime, prefilled, chosen, new_tokens, runtime.limits.decode_rows):
+                    yield from _decode(
+                        runtime, memory(runtime, prefilled.cache, rows, new_tokens), rows, options, stopping
+                    )
 
 
 def _decode(runtime: Runtime, memory: Memory, rows: list[Row], options: Options, stopping: Stopping) -> Generations:

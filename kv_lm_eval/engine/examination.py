@@ -13,9 +13,9 @@ from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLa
 from kv_lm_eval.engine.anatomy import Anatomy, LayerShape
 from kv_lm_eval.engine.kernels import AttentionRule
 from kv_lm_eval.engine.requests import Request
-from kv_lm_eval.engine.rotation import candidate_rotations, find_rotation
 from kv_lm_eval.engine.routing import IMPLEMENTATION, RoutedModel, ignore_context, using_attention
 from kv_lm_eval.errors import NonFiniteLogitsError, UnsupportedModelError, UsageError
+from kv_lm_eval.methods.rotation import candidate_rotations, find_rotation
 
 _PROBE_LENGTH = 24
 _PROBE_CONTEXTS = (15, 6)

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from kv_lm_eval.methods import ModelFacts
+
 _SAMPLE_TEXT = "It's  12345\n\tCaf\u00e9 \u5c71."  # shows special tokens, and rules that the vocabulary does not
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -41,3 +43,9 @@ def model_identity(model: Any, tokenizer: Any) -> dict[str, Any]:
         "tokenizer": _text_fingerprint([tokenizer.get_vocab(), tokenizer.encode(_SAMPLE_TEXT)]),
         "chat_template": tokenizer.chat_template and _text_fingerprint(tokenizer.chat_template),
     }
+
+
+def model_facts(model: Any) -> ModelFacts:
+    matrices = [weight for weight in model.parameters() if weight.dim() == 2 and not weight.is_meta]
+    sampled = [weight.detach().flatten()[:: weight.numel() // 8 | 1][:8].float().cpu() for weight in matrices[:64]]
+    return ModelFacts(model.name_or_path, tuple(torch.cat(sampled).tolist()))

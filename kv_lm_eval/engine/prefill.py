@@ -4,21 +4,28 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain, groupby
+from itertools import chain, groupby, repeat
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from kv_lm_eval.engine.anatomy import Anatomy
 from kv_lm_eval.engine.batching import Context, Job, Variant, chunked
 from kv_lm_eval.engine.cache import Cache
 from kv_lm_eval.engine.kernels import AttentionRule, Backend
 from kv_lm_eval.engine.logprobs import Picked
+from kv_lm_eval.engine.projections import projection_of
 from kv_lm_eval.engine.randomness import entry_noise
+from kv_lm_eval.engine.replay import replay_scores
 from kv_lm_eval.engine.results import CacheSize
 from kv_lm_eval.engine.runtime import Runtime
 from kv_lm_eval.engine.streams import Stream, next_pass
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods import Compressor, Entries, Layer
+from kv_lm_eval.methods.kvzip import KVzip
+from kv_lm_eval.methods.palu import Palu
+from kv_lm_eval.methods.recoding import EXACT_BYTES
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,11 @@ class Fork:
     context: Context
     variant: Variant
     size: CacheSize
+
+    @property
+    def projection(self) -> Palu | None:
+        """Forks share a pass only if this is the same."""
+        return projection_of(self.variant.setting)
 
 
 @dataclass(frozen=True)
@@ -41,7 +53,11 @@ class _Group:
 
     contexts: list[Context]
     variants: tuple[Variant, ...]
+    projection: Palu | None = None  # what its prefill runs under
     forks: dict[Variant, range] = field(default_factory=dict)
+    chosen: dict[Variant, dict[int, Tensor]] = field(default_factory=dict)  # by a replay: per layer, the kept entries
+    below: dict[Variant, Entries] = field(default_factory=dict)  # for a recoder: the layer before, as it was
+    recoded_bytes: dict[Variant, dict[int, Any]] = field(default_factory=dict)  # per layer and context
 
     @property
     def length(self) -> int:
@@ -55,6 +71,10 @@ class _Group:
     def seeds(self) -> Tensor:
         return torch.tensor([context.seed for context in self.contexts])
 
+    def shape(self, variant: Variant) -> tuple[float, ...]:
+        means = {layer: int(kept.sum()) / kept.shape[1] for layer, kept in self.chosen.get(variant, {}).items()}
+        return tuple(means.get(layer, length) for layer, length in enumerate(variant.allotment.lengths))
+
     def is_chunked(self, variant: Variant) -> bool:
         return (
             variant.allotment.cuts
@@ -64,26 +84,45 @@ class _Group:
     @functools.cached_property
     def shared(self) -> list[Variant]:
         """The variants that fork from the one prefill."""
-        return [variant for variant in self.variants if self.length and not self.is_chunked(variant)]
+        return [
+            variant
+            for variant in self.variants
+            if self.length and not self.is_chunked(variant) and self.projection == projection_of(variant.setting)
+        ]
 
 
 def _groups(batch: Sequence[Job], pass_tokens: int) -> Iterator[_Group]:
     for variants, jobs in groupby(batch, lambda job: job.variants):  # variants belong to one length
-        for contexts in chunked((job.context for job in jobs), (lambda context: len(context.tokens), pass_tokens)):
+        alone = any(isinstance(variant.setting.method, KVzip) for variant in variants)  # its sizes differ by context
+        for contexts in chunked(
+            (job.context for job in jobs), (lambda each: len(each.tokens), 0 if alone else pass_tokens)
+        ):
             yield _Group(contexts, variants)
+
+
+def _choose_by_replay(runtime: Runtime, group: _Group) -> None:
+    """One replay serves all of a method's budgets."""
+    scores = functools.cache(partial(replay_scores, runtime, group.contexts[0].tokens))
+    for variant in group.variants:
+        if isinstance(method := variant.setting.method, KVzip) and variant.allotment.cuts:
+            budgets = {layer: budget for layer, budget in enumerate(variant.allotment.budgets) if budget}
+            kept = method.select([scores(method)[layer] for layer in budgets], next(iter(budgets.values())))
+            group.chosen[variant] = dict(zip(budgets, kept, strict=True))
 
 
 def prefill(runtime: Runtime, batch: Sequence[Job]) -> Prefilled:
     groups = list(_groups(batch, runtime.limits.pass_tokens))
+    for group in groups:
+        _choose_by_replay(runtime, group)
     # Forks of one shape lie side by side, so that they can be read as one rectangle.
     blocks = sorted(
         ((group, variant) for group in groups for variant in group.variants),
         key=lambda block: block[1].allotment.lengths,
     )
-    shapes: list[tuple[int, ...]] = []
+    shapes: list[tuple[float, ...]] = []
     for group, variant in blocks:
         group.forks[variant] = range(len(shapes), len(shapes) + len(group.contexts))
-        shapes += [variant.allotment.lengths] * len(group.contexts)
+        shapes += [group.shape(variant)] * len(group.contexts)
     cache = Cache(runtime.anatomy, shapes)
 
     context_scores: dict[tuple[int, Variant], Picked] = {}
@@ -91,13 +130,27 @@ def prefill(runtime: Runtime, batch: Sequence[Job]) -> Prefilled:
         (group for group in groups if group.shared), (lambda group: group.tokens, runtime.limits.pass_tokens)
     ):
         context_scores |= _run_pass(runtime, cache, together)
-    forks = []
+    forks: list[Fork] = []
     for group, variant in blocks:
         if group.is_chunked(variant):
             context_scores |= _run_chunks(runtime, cache, group, variant)
         size = cache.size(group.forks[variant][0], group.length, variant.allotment.shrunk)
-        forks += [Fork(context, variant, size) for context in group.contexts]
+        if group.length and (method := projection_of(variant.setting)):
+            with runtime.projecting(method):
+                context_scores |= _run_pass(runtime, cache, [replace(group, variants=(variant,), projection=method)])
+        sizes = _recoded_sizes(runtime.anatomy, group, variant, size) if variant.setting.recoder else repeat(size)
+        forks += map(Fork, group.contexts, repeat(variant), sizes)
     return Prefilled(cache, forks, context_scores)
+
+
+def _recoded_sizes(anatomy: Anatomy, group: _Group, variant: Variant, size: CacheSize) -> list[CacheSize]:
+    exact = [2 * layer.kv_heads * layer.head_dim * EXACT_BYTES for layer in anatomy.layers]
+    totals = torch.zeros(len(group.contexts), dtype=torch.float64)
+    for index, (length, token_bytes) in enumerate(zip(variant.allotment.lengths, exact, strict=True)):
+        totals += torch.as_tensor(group.recoded_bytes.get(variant, {}).get(index, length * token_bytes)).cpu()
+    dense = sum(layer.visible(group.length) * each for layer, each in zip(anatomy.layers, exact, strict=True))
+    scale = size.dense_bytes / dense if dense else 0  # from 16 bits to the model's dtype, which other rows are in
+    return [replace(size, bytes=round(total * scale), computed=True) for total in totals.tolist()]
 
 
 def _wants_scores(contexts: Sequence[Context]) -> bool:
@@ -146,7 +199,20 @@ def _run_chunks(runtime: Runtime, cache: Cache, group: _Group, variant: Variant)
         else:
             model.feed(piece.flatten(), positions, attend)
     for index, held in enumerate(stream.held):
-        _write(cache, group, variant, index, Entries(held.keys, held.values, held.positions), 0, held.totals)
+        _write(
+            cache,
+            group,
+            variant,
+            index,
+            Entries(
+                held.keys,
+                held.values,
+                held.positions,
+                bias=held.bias if variant.setting.method.changes_entries else None,
+            ),
+            0,
+            held.totals,
+        )
     scores = _score_contexts(runtime, group.contexts, torch.cat(hidden, 1).flatten(0, 1)) if scored else {}
     return {(index, variant): picked for index, picked in scores.items()}
 
@@ -181,15 +247,30 @@ def _fork(
     def column_sums(last: int | None) -> Tensor:
         return backend.column_sums(q if last is None else q[:, :, -last:], k, rule)[..., first:]
 
-    layer = Layer(keys, values, column_sums, lambda: entry_noise(group.seeds, index, first + every, group.length - 1))
+    positions, rotation = first + every, cache.layers[index].shape.rotation
+    random = partial(entry_noise, group.seeds, index, positions, group.length - 1)
+    layer = Layer(keys, values, q[:, :, first:], positions, rule.scale, index, rotation, None, column_sums, random)
     for variant in group.shared:
         budget, method = variant.allotment.budgets[index], variant.setting.method
         entries, totals = Entries(keys, values, every), None
-        if isinstance(method, Compressor):
+        if (kept := group.chosen.get(variant, {}).get(index)) is not None:
+            entries = layer.take_uneven(kept.to(k.device), int(kept.sum()))
+        elif isinstance(method, Compressor):
             entries = method.compress(layer, budget) if budget else entries
             if method.online and method.accumulates and index in cache.anatomy.cut_layers(variant.setting):
                 totals = layer.attention().gather(2, entries.indices)
         _write(cache, group, variant, index, entries, first, totals)
+        if (
+            (recoder := variant.setting.recoder)
+            and index in (layers := cache.anatomy.compressed)
+            and entries.keys.numel()
+        ):
+            rank = layers.index(index)
+            recoded = recoder.recode(layer, entries, group.below.get(variant), len(layers) - 1 - rank, len(layers))
+            group.below[variant] = entries
+            for target, each in zip(layers[rank + 1 - len(recoded) :], recoded, strict=False):
+                _write(cache, group, variant, target, each.entries, first, None)
+                group.recoded_bytes.setdefault(variant, {})[target] = each.bytes
 
 
 def _write(

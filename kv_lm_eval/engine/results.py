@@ -15,6 +15,7 @@ class CacheSize:
     dense_bytes: int
     position_bytes: int  # bookkeeping beside `bytes`: each entry's position
     shrunk: bool  # the budget was too small for the sinks and the window asked for
+    computed: bool = False  # the format is simulated in floats; both byte counts then take exact numbers as 16 bits
 
     @property
     def kept_fraction(self) -> float:

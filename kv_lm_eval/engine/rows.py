@@ -58,7 +58,7 @@ def waves(
         states = 2 * len(row.request.fed) * first.heads * first.head_dim * first.dtype.itemsize  # see feed_tails
         return anatomy.stream_bytes(row.fork.variant.setting, len(row.request) + new_tokens) + states
 
-    room = limits.cache_bytes - sum(fork.size.bytes for fork in prefilled.forks)
+    room = limits.cache_bytes - sum(map(anatomy.bytes_for, prefilled.cache.shapes))
     narrowest = (
         (lambda row: min(len(row.request.fed), _NARROWEST) * row.fork.variant.setting.online),
         limits.pass_tokens,
@@ -73,8 +73,9 @@ def open_streams(runtime: Runtime, cache: Cache, rows: Sequence[Row]) -> dict[St
         group = list(grouped)
         held = []
         for layer in cache.layers:
-            parts = zip(*(layer.private_parts(row.number) for row in group), strict=True)
-            held.append(Held(*(torch.cat(part) for part in parts)))
+            forks = (layer.rectangle(range(row.number, row.number + 1)) for row in group)
+            parts = (Held.fresh(each.keys, each.values, each.positions, each.totals, each.bias) for each in forks)
+            held.append(Held(*(torch.cat(part) for part in zip(*parts, strict=True))))
         lengths = [len(row.request.prefilled) for row in group]
         seeds, seen = (runtime.model.tensor(each) for each in ([row.fork.context.seed for row in group], lengths))
         setting = group[0].fork.variant.setting

@@ -1,7 +1,9 @@
 """All that a batch runs with."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -9,7 +11,9 @@ from kv_lm_eval.engine.anatomy import Anatomy
 from kv_lm_eval.engine.kernels import Backend
 from kv_lm_eval.engine.limits import Limits
 from kv_lm_eval.engine.logprobs import Picked, target_logprobs
+from kv_lm_eval.engine.projections import projecting
 from kv_lm_eval.engine.routing import RoutedModel
+from kv_lm_eval.methods.palu import Palu
 
 
 @dataclass(frozen=True)
@@ -18,7 +22,11 @@ class Runtime:
     anatomy: Anatomy
     backend: Backend
     limits: Limits
+    tokenizer: Any
     graphs: bool  # whether decode steps may be captured as CUDA graphs
+
+    def projecting(self, method: Palu | None) -> AbstractContextManager[None]:
+        return projecting(self.model.model, self.anatomy, method)
 
     def logprobs(self, hidden: Tensor, rows: Sequence[int], targets: Sequence[int]) -> Picked:
         """Scores each target after its row of hidden states. The head sees a bounded number of them at a time."""

@@ -44,18 +44,23 @@ def _trees(context: Context) -> list[Tree]:
 
 def _shared_passes(runtime: Runtime, prefilled: Prefilled) -> _Passes:
     limits, trees, forks = runtime.limits, cache(_trees), prefilled.forks
-    every_row = (
-        (at, tree) for at, fork in enumerate(forks) if not fork.variant.setting.online for tree in trees(fork.context)
-    )
-    for rows in chunked(every_row, (lambda row: len(row[1]), limits.pass_tokens), (count_one, limits.score_rows)):
-        tokens, layout = pack_trees(runtime.model, rows)
-        tails = [
-            _Tail(index, forks[at], forks[at].size, [first + node for node in path])
-            for (at, tree), first in zip(rows, layout.first_slots, strict=True)
-            for index, path in tree.paths.items()
-        ]
-        attend = runtime.backend.reader(prefilled.cache, layout).attend
-        yield runtime.model.hidden(tokens, layout.positions, attend), tails
+    for projection in dict.fromkeys(fork.projection for fork in forks):
+        chosen = (
+            at for at, fork in enumerate(forks) if fork.projection == projection and not fork.variant.setting.online
+        )
+        every_row = ((at, tree) for at in chosen for tree in trees(forks[at].context))
+        for rows in chunked(every_row, (lambda row: len(row[1]), limits.pass_tokens), (count_one, limits.score_rows)):
+            tokens, layout = pack_trees(runtime.model, rows)
+            tails = [
+                _Tail(index, forks[at], forks[at].size, [first + node for node in path])
+                for (at, tree), first in zip(rows, layout.first_slots, strict=True)
+                for index, path in tree.paths.items()
+            ]
+            with runtime.projecting(projection):
+                hidden = runtime.model.hidden(
+                    tokens, layout.positions, runtime.backend.reader(prefilled.cache, layout).attend
+                )
+            yield hidden, tails
 
 
 def _online_passes(runtime: Runtime, prefilled: Prefilled) -> _Passes:

@@ -4,7 +4,7 @@ Each row has a private copy. When the inputs are known, a layer works out all th
 then attends in one masked pass, so text needs no token loop through the whole model. Decoding is a block of one.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 
@@ -30,6 +30,14 @@ class Held:
     values: Tensor
     positions: Tensor
     totals: Tensor  # attention received so far; zero unless the method accumulates it
+    bias: Tensor  # added to logits; zero unless the method recompresses
+
+    @classmethod
+    def fresh(
+        cls, keys: Tensor, values: Tensor, positions: Tensor, totals: Tensor | None = None, bias: Tensor | None = None
+    ) -> "Held":
+        zeros = torch.zeros(positions.shape, device=positions.device)
+        return cls(keys, values, positions.long(), zeros if totals is None else totals, zeros if bias is None else bias)
 
     def __iter__(self) -> Iterator[Tensor]:
         return (getattr(self, field.name) for field in fields(self))
@@ -46,9 +54,10 @@ class Held:
 class _Block:
     """A layer's held entries, then a block of new ones. Finds the last query that sees each."""
 
-    def __init__(self, held: Held, q: Tensor, rule: AttentionRule, keys: Tensor) -> None:
+    def __init__(self, held: Held, q: Tensor, rule: AttentionRule, keys: Tensor, biased: bool) -> None:
         """`keys` are the held ones as attention sees them."""
         self.held, self.q, self.rule, self.keys = held, q, rule, keys
+        self.bias = held.bias[:, :, None, None] if biased else None
         self.size, total = q.shape[2], held.positions.shape[2]
         self.old = self.count = total - self.size
         self.fed = 0
@@ -72,7 +81,7 @@ class _Block:
 
     def _attention(self, queries: slice) -> Tensor:
         logits = torch.where(self.alive[:, :, None, None], self._logits[:, :, :, queries], -torch.inf)
-        return logits.softmax(-1).sum(3).mean(2)
+        return (logits if self.bias is None else logits + self.bias).softmax(-1).sum(3).mean(2)
 
     def feed(self, end: int, accumulate: bool) -> None:
         self.alive[:, :, self.old + self.fed : self.old + end] = True
@@ -107,7 +116,8 @@ class _Block:
             hidden = hidden | (self.last_seen[:, :, None] < torch.arange(self.size, device=hidden.device)[:, None])
         q = self.q.reshape(rows * kv_heads, -1, *self.q.shape[2:])
         k, v, hidden = (x.flatten(0, 1)[:, None] for x in (self.keys, self.held.values, hidden))
-        return blocked.partial_attention(q, k, v, self.rule, hidden)[0].reshape(self.q.shape)
+        bias = None if self.bias is None else self.bias.flatten(0, 1)
+        return blocked.partial_attention(q, k, v, self.rule, hidden, bias)[0].reshape(self.q.shape)
 
     def survivors(self) -> Held:
         if self.count == self.old + self.size:
@@ -129,6 +139,7 @@ class Stream:
         self._cut_layers = anatomy.cut_layers(setting)
         self._counts = [held[self._cut_layers[0]].positions.shape[2]]  # entries in a cut layer after each token
         self._first_shrunk = 2**62
+        self._queries: dict[int, Tensor] = {}  # per layer, the newest ones
 
     @classmethod
     def empty(cls, anatomy: Anatomy, setting: Setting, seeds: Tensor, length: int) -> "Stream":
@@ -136,7 +147,7 @@ class Stream:
         held = []
         for layer in anatomy.layers:
             keys = torch.empty(len(seeds), layer.kv_heads, 0, layer.head_dim, dtype=layer.dtype, device=layer.device)
-            held.append(Held(keys, keys, keys[..., 0].long(), keys[..., 0].float()))
+            held.append(Held.fresh(keys, keys, keys[..., 0]))
         return cls(anatomy, setting, held, seeds, torch.zeros_like(seeds), range(length))
 
     def __len__(self) -> int:
@@ -144,6 +155,7 @@ class Stream:
 
     def keep(self, rows: Tensor) -> None:
         self.held = [Held(*(x[rows.to(x.device)] for x in held)) for held in self.held]
+        self._queries = {layer: queries[rows.to(queries.device)] for layer, queries in self._queries.items()}
         self.seeds, self.seen = self.seeds[rows], self.seen[rows]
 
     def size(self, length: int, fed: int, shrunk: bool) -> CacheSize:
@@ -178,8 +190,10 @@ class Stream:
         """q is (rows, heads, count, d), and so is the result."""
         cuts = cuts if layer in self._cut_layers else {}
         rerotate = self.method.rerotate and layer in self._cut_layers
-        # Renumbering changes every distance at each cut, so no block may span one.
-        ends = sorted({*range(_BLOCK, q.shape[2], _BLOCK), q.shape[2], *(cuts if rerotate else ())})
+        # Renumbering and recompressing change all entries at each cut, so no block may span one.
+        ends = sorted(
+            {*range(_BLOCK, q.shape[2], _BLOCK), q.shape[2], *(cuts if rerotate or self.method.recompresses else ())}
+        )
         outputs = []
         for start, end in zip([0, *ends], ends, strict=False):
             own = {fed - start: cuts[fed] for fed in range(start + 1, end + 1) if fed in cuts}
@@ -190,26 +204,54 @@ class Stream:
                 if rerotate and rotation
                 else held.keys
             )
-            block = _Block(held, q[:, :, start:end], rule, keys)
-            self._cut(layer, block, own)
+            block = _Block(held, q[:, :, start:end], rule, keys, biased=self.method.recompresses)
+            self.held[layer] = (self._recompress if self.method.recompresses else self._evict)(layer, block, own)
             outputs.append(block.output(evicted_within=min(own, default=block.size) < block.size))
-            self.held[layer] = block.survivors()
             if rule.window and layer not in self._cut_layers:
                 self.held[layer] = Held(*(x[:, :, 1 - rule.window :] for x in self.held[layer]))
         return torch.cat(outputs, 2) if len(outputs) > 1 else outputs[0]
 
-    def _cut(self, layer: int, block: _Block, cuts: Cuts) -> None:
-        held, accumulate = block.held, self.method.accumulates and layer in self._cut_layers
-        view = Layer(
+    def _view(self, layer: int, block: _Block, queries: Tensor, column_sums: Callable[[int | None], Tensor]) -> Layer:
+        held, rotation = block.held, self.anatomy.layers[layer].rotation
+
+        def random() -> Tensor:
+            return entry_noise(self.seeds, layer, held.positions, block.newest)
+
+        return Layer(
             held.keys,
             held.values,
-            block.column_sums,
-            lambda: entry_noise(self.seeds, layer, held.positions, block.newest),
+            queries,
+            held.positions,
+            block.rule.scale,
+            layer,
+            rotation,
+            held.bias,
+            column_sums,
+            random,
         )
+
+    def _evict(self, layer: int, block: _Block, cuts: Cuts) -> Held:
+        accumulate = self.method.accumulates and layer in self._cut_layers
+        view = self._view(layer, block, block.q, block.column_sums)
         for fed, budget in cuts.items():
             block.feed(fed, accumulate)
             block.evict(self.method.score(view, budget.recent), budget)
         block.feed(block.size, accumulate)
+        return block.survivors()
+
+    def _recompress(self, layer: int, block: _Block, cuts: Cuts) -> Held:
+        """The only cut, if there is one, is at the block's end."""
+        block.feed(block.size, accumulate=False)
+        queries = torch.cat([self._queries.get(layer, block.q[:, :, :0]), block.q], 2)
+        self._queries[layer] = queries = queries[:, :, -(self.method.num_recent or 1) :]
+        if not cuts:
+            return block.held
+        entries = self.method.compress(
+            self._view(layer, block, queries, lambda _: block.column_sums(1)), cuts[block.size]
+        )
+        return Held.fresh(
+            entries.keys, entries.values, block.held.positions.gather(2, entries.indices), bias=entries.bias
+        )
 
 
 def next_pass(streams: Sequence[Stream], counts: Sequence[int]) -> tuple[Tensor, Attend]:
@@ -224,7 +266,7 @@ def next_pass(streams: Sequence[Stream], counts: Sequence[int]) -> tuple[Tensor,
         ):
             queries, keys, values = (x.unflatten(1, positions.shape).transpose(0, 1) for x in packed)
             places = positions.to(k.device)[:, None].expand(keys.shape[:3])
-            new = Held(keys, values, places, torch.zeros(places.shape, device=k.device))
+            new = Held.fresh(keys, values, places)
             outputs.append(stream.attend(layer, queries, new, cuts, rule).transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs)
 

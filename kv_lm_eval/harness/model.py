@@ -57,7 +57,7 @@ class KVCompressedLM(HFLM):
         self._origins: list[tuple[str, int | None]] = []
         self.engine = self._start_engine()
         if self.engine is not None:
-            self.engine.anatomy.check(self.setting)
+            [self.setting] = self.engine.resolve_settings([self.setting])
         logger.info("Running %s in %s.", self.setting, self.model.dtype)
 
     def _start_engine(self) -> Engine | None:

@@ -32,6 +32,7 @@ def _describe(sums: Counter[str]) -> dict[str, Any]:
         "mean_bytes": share("bytes", requests),
         "mean_dense_bytes": share("dense_bytes", requests),
         "mean_position_bytes": share("position_bytes", requests),
+        "bytes_are_computed": bool(sums["computed"]),
         "shrunk_share": share("shrunk", requests),
         "scored_after_compression": share("scored", sums["scored"] + sums["before"]),
         "truncated_requests": int(sums["truncated"]),

@@ -1,6 +1,6 @@
 """Compression methods. Each is one file in this folder, found by the registry."""
 
-from kv_lm_eval.methods.base import Compressor, Entries, Layer, Method
+from kv_lm_eval.methods.base import Compressor, Entries, Layer, Method, ModelFacts
 from kv_lm_eval.methods.budget import Budget
 from kv_lm_eval.methods.eviction import Eviction
 from kv_lm_eval.methods.registry import method_class, registered_methods
@@ -14,6 +14,7 @@ __all__ = [
     "Eviction",
     "Layer",
     "Method",
+    "ModelFacts",
     "Setting",
     "method_class",
     "registered_methods",

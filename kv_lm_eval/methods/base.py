@@ -1,14 +1,16 @@
 """What a method sees, what it returns, and the classes that methods extend."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from torch import Tensor
 
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods.budget import Budget
+from kv_lm_eval.methods.rotation import Rotation
 from kv_lm_eval.validation import NonNegativeInt, PositiveInt, convert_fields
 
 T = TypeVar("T")
@@ -22,6 +24,22 @@ class Entries:
     values: Tensor
     indices: Tensor  # as keys without d: which of the layer's n entries each one stands for
     lengths: Tensor | None = None  # (batch, KV heads), where heads share the layer's budget unevenly
+    bias: Tensor | None = None  # as indices, in float32: added to each entry's attention logit
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    name: str
+    signature: tuple[float, ...]  # a few weights from all over the model
+
+    def matches(self, signature: Sequence[float]) -> bool:
+        """Another dtype's rounding is allowed for."""
+        same_shape = len(signature) == len(self.signature)
+        return same_shape and math.dist(signature, self.signature) <= 0.005 * math.hypot(*signature)
+
+
+def _absent(*_: object) -> Tensor:
+    raise NotImplementedError("This layer has no attention statistics or random numbers.")
 
 
 @dataclass
@@ -30,8 +48,16 @@ class Layer:
 
     keys: Tensor  # (batch, KV heads, n, d), rotated
     values: Tensor
-    column_sums: Callable[[int | None], Tensor]
-    random: Callable[[], Tensor]  # uniform, (batch, KV heads, n); fixed by the seed and the prompt, not by the batch
+    queries: Tensor  # (batch, heads, n, d), rotated; online, only the newest `num_recent`
+    positions: Tensor  # (batch, KV heads, n)
+    scale: float  # of attention logits
+    index: int
+    rotation: Rotation | None = None  # present if the method `needs_rope`
+    bias: Tensor | None = None  # online: what earlier cuts gave the entries
+    column_sums: Callable[[int | None], Tensor] = _absent
+    random: Callable[[], Tensor] = (
+        _absent  # uniform, (batch, KV heads, n); fixed by the seed and the prompt, not by the batch
+    )
     _shared: dict[Hashable, Any] = field(default_factory=dict)
 
     @property
@@ -51,10 +77,21 @@ class Layer:
         """
         return self.column_sums(last)
 
+    def grouped(self, by_head: Tensor) -> Tensor:
+        """(batch, heads, ...) -> (batch, KV heads, group, ...)."""
+        return by_head.unflatten(1, (self.keys.shape[1], -1))
+
     def take(self, indices: Tensor) -> Entries:
         """The entries at `indices`, (batch, KV heads, count)."""
         index = indices[..., None].expand(-1, -1, -1, self.keys.shape[-1])
         return Entries(self.keys.gather(2, index), self.values.gather(2, index), indices)
+
+    def take_uneven(self, kept: Tensor, count: int) -> Entries:
+        """The entries that `kept`, (batch, KV heads, n), marks: `count` of each sequence, over all its heads."""
+        places = kept.flatten(1).byte().argsort(descending=True, stable=True)[:, :count]
+        index = places[..., None].expand(-1, -1, self.keys.shape[-1])
+        keys, values = (x.flatten(1, 2).gather(1, index) for x in (self.keys, self.values))
+        return Entries(keys, values, places % self.length, lengths=kept.sum(-1))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,10 +101,29 @@ class Method:
     name: ClassVar[str]
     version: ClassVar[int] = 1  # raise it with any fix that changes results, so that stored ones are not reused
     stochastic: ClassVar[bool] = False  # it calls `layer.random`
+    other_names: ClassVar[tuple[str, ...]] = ()
+    needs_rope: ClassVar[bool] = False
+    needs_budget: ClassVar[bool] = False  # it takes no ratio
+    meets_budget: ClassVar[bool] = True
+    uneven: ClassVar[bool] = False  # it gives heads unequal lengths
+    changes_entries: ClassVar[bool] = False  # it merges or alters what it keeps
     aliases: ClassVar[Mapping[str, str]] = {}  # other spelling -> field
 
     def __post_init__(self) -> None:
         convert_fields(self)
+
+    @classmethod
+    def shown_name(cls) -> str:
+        """A user's class never passes for the method it extends."""
+        return vars(cls).get("name") or cls.__name__
+
+    def for_model(self, model: ModelFacts) -> Self:
+        """The method with whatever depends on the model filled in, such as a checkpoint."""
+        return self
+
+    def parts(self) -> Sequence["Method"]:
+        """The methods that this one is built on."""
+        return ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +135,8 @@ class Compressor(Method, ABC):
     # may depend only on that entry and on `attention(last=1)`, or on `attention()` if the method `accumulates`.
     has_online_form: ClassVar[bool] = False
     accumulates: ClassVar[bool] = False
+    # ... unless it `recompresses`: then `compress` gets the cache as it stands, with the newest query's attention.
+    recompresses: ClassVar[bool] = False
 
     num_sink: NonNegativeInt = 0
     num_recent: NonNegativeInt | None = None
@@ -90,11 +148,11 @@ class Compressor(Method, ABC):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        online = self.online or self.decode_interval is not None
+        online, name = self.online or self.decode_interval is not None, self.shown_name()
         if (online or self.prefill_chunk) and not self.has_online_form:
-            raise UsageError(
-                f"{self.name} has no online form, so it takes no online, decode_interval or prefill_chunk."
-            )
+            raise UsageError(f"{name} has no online form, so it takes no online, decode_interval or prefill_chunk.")
+        if self.rerotate and self.uneven:
+            raise UsageError(f"rerotate needs heads of equal length, so {name} does not take it.")
         object.__setattr__(self, "online", online)
         object.__setattr__(self, "decode_interval", self.decode_interval or 1 if online else None)
         object.__setattr__(self, "skip_layers", tuple(sorted(set(self.skip_layers))))

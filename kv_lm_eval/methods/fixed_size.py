@@ -34,7 +34,7 @@ class FixedSize(Eviction):
         return Budget(sinks, total - sinks - recent, recent, shrunk=(sinks, recent) != (self.num_sink, wanted))
 
 
-def _key_norms(layer: Layer) -> Tensor:
+def key_norms(layer: Layer) -> Tensor:
     return layer.shared("key norms", lambda: layer.keys.float().norm(dim=-1))
 
 
@@ -45,7 +45,7 @@ class KeepLow(FixedSize):
     name = "keep_low"
 
     def score(self, layer: Layer, recent: int) -> Tensor:
-        return -_key_norms(layer)
+        return -key_norms(layer)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +55,7 @@ class KeepHigh(FixedSize):
     name = "keep_high"
 
     def score(self, layer: Layer, recent: int) -> Tensor:
-        return _key_norms(layer)
+        return key_norms(layer)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,13 +1,15 @@
 """A method with its size: one row of a table."""
 
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from kv_lm_eval.errors import UsageError, unknown_name
-from kv_lm_eval.methods.base import Compressor, Method
+from kv_lm_eval.methods.base import Compressor, Method, ModelFacts
 from kv_lm_eval.methods.budget import Budget, exact
 from kv_lm_eval.methods.dense import Dense
-from kv_lm_eval.methods.registry import method_class
+from kv_lm_eval.methods.recoding import Recoder
+from kv_lm_eval.methods.registry import method_class, registered_methods, source_digest
 from kv_lm_eval.validation import PositiveInt, convert_fields, converted
 
 SIZES = ("ratio", "budget", "window_size")
@@ -20,6 +22,7 @@ class Setting:
     method: Method
     ratio: float | None = None
     budget: PositiveInt | None = None
+    quantize: Recoder | None = None  # then stores what the method keeps
 
     def __post_init__(self) -> None:
         convert_fields(self)
@@ -28,38 +31,47 @@ class Setting:
         if self.ratio is not None and self.ratio < 1:
             hint = f" To remove {self.ratio:.0%}, give {1 / (1 - self.ratio):.3g}." if 0 < self.ratio < 1 else ""
             raise UsageError(f"Invalid ratio={self.ratio:g}: it should be at least 1, and 4 means 4:1.{hint}")
-        if isinstance(self.method, Compressor):
+        if self.quantize and not (self.quantize.stacks and isinstance(self.method, Compressor)):
+            raise UsageError("quantize takes kivi or kvquant, and follows a method that evicts or merges.")
+        if self.quantize and (self.cuts_while_feeding or self.method.uneven or getattr(self.method, "rerotate", False)):
+            raise UsageError("quantize needs a single cut, heads of equal length, and no rerotate.")
+        if isinstance(self.method, Recoder):
+            if self.budget is not None:
+                raise UsageError(
+                    f"{self.method.shown_name()} keeps every entry. Give ratio or {self.method.knob}, not budget."
+                )
+            if self.ratio not in (None, 1):
+                object.__setattr__(self, "method", self.method.at_ratio(self.ratio))
+        elif isinstance(self.method, Compressor):
             if self.ratio is None and self.budget is None:
-                raise UsageError(f"{self.method.name} needs a size: ratio (4 keeps a quarter) or budget (entries).")
+                raise UsageError(
+                    f"{self.method.shown_name()} needs a size: ratio (4 keeps a quarter) or budget (entries)."
+                )
+            if self.method.needs_budget and self.budget is None:
+                raise UsageError(f"{self.method.shown_name()} cuts as it decodes, so it needs a budget, not a ratio.")
         elif self.budget is not None or self.ratio not in (None, 1):
-            raise UsageError(f"{self.method.name} keeps everything, so it takes no ratio or budget.")
+            raise UsageError(f"{self.method.shown_name()} keeps everything, so it takes no ratio or budget.")
         else:
             object.__setattr__(self, "ratio", None)
 
     @staticmethod
     def parameter_names(method: object) -> list[str]:
         kind = method_class(method)
-        return [*SIZES, *(field.name for field in fields(kind)), *kind.aliases]
+        return [*SIZES, "quantize", *(field.name for field in fields(kind)), *kind.aliases]
 
     @classmethod
     def create(cls, method: object, /, **parameters: Any) -> "Setting":
         """For example `Setting.create("snapkv", ratio=4, kernel=5)`. Numbers may be given as text."""
-        kind, names = method_class(method), cls.parameter_names(method)
-        given: dict[str, Any] = {}
-        for name, value in parameters.items():
-            if name not in names:
-                raise unknown_name(f"{kind.name} parameter", name, names)
-            field = kind.aliases.get(name, name)
-            if field in given:
-                raise UsageError(f"{field} is given twice, under two of its names.")
-            given[field] = value
-        ratio, budget, window = (given.pop(name, None) for name in SIZES)
-        built = kind(**given)
+        ratio, budget, window = (parameters.pop(name, None) for name in SIZES)
+        stacked = parameters.pop("quantize", None)
+        built = build_method(method, parameters)
+        if isinstance(built, Recoder) and ratio is not None and built.knob in parameters:
+            raise UsageError(f"Give ratio or {built.knob}, not both.")
         if window is not None:
             if ratio is not None or budget is not None:
                 raise UsageError("Give one of ratio, budget and window_size: budget = window_size + num_sink.")
-            budget = converted("window_size", window, PositiveInt) + getattr(built, "num_sink", 0)
-        return cls(built, ratio, budget)
+            budget = converted("window_size", window, PositiveInt) + getattr([built, *built.parts()][-1], "num_sink", 0)
+        return cls(built, ratio, budget, stacked and nested_method(str(stacked)))
 
     @classmethod
     def parse(cls, text: str) -> "Setting":
@@ -69,12 +81,26 @@ class Setting:
 
     def describe(self) -> dict[str, Any]:
         """All that decides the setting's results, with defaults filled in."""
-        head = {"method": self.method.name, "method_version": self.method.version}
-        return {**head, "ratio": self.ratio, "budget": self.budget, **asdict(self.method)}
+        return {"ratio": self.ratio, "budget": self.budget, **_described(self.method)} | (
+            {"quantize": _described(self.quantize)} if self.quantize else {}
+        )
+
+    @property
+    def recoder(self) -> Recoder | None:
+        return self.method if isinstance(self.method, Recoder) and self.ratio != 1 else self.quantize
+
+    def for_model(self, model: ModelFacts) -> "Setting":
+        return replace(
+            self, method=self.method.for_model(model), quantize=self.quantize and self.quantize.for_model(model)
+        )
 
     @property
     def online(self) -> bool:
         return getattr(self.method, "online", False)
+
+    @property
+    def cuts_while_feeding(self) -> bool:
+        return self.online or bool(getattr(self.method, "prefill_chunk", None))
 
     def total(self, length: int) -> int:
         """The budget for `length` entries."""
@@ -98,13 +124,58 @@ class Setting:
         return self.method.allot(length, total, layers) if length > total else None
 
     def __str__(self) -> str:
-        defaults = asdict(type(self.method)())
-        changed = {name: value for name, value in asdict(self.method).items() if value != defaults[name]}
-        shown = {"ratio": self.ratio, "budget": self.budget, **changed}
-        if shown.get("decode_interval") == 1:  # online says it all
+        shown = {"ratio": self.ratio, "budget": self.budget, **_changed(self.method)}
+        if isinstance(self.method, Recoder) and self.ratio is not None:
+            del shown[self.method.knob]
+        if self.quantize:
+            shown["quantize"] = "+".join(
+                [
+                    self.quantize.shown_name(),
+                    *(f"{name}={spelling(value)}" for name, value in _changed(self.quantize).items()),
+                ]
+            )
+        if shown.get("decode_interval") == 1 and shown.get("online"):  # online says it all
             del shown["decode_interval"]
         parts = (f"{name}={spelling(value)}" for name, value in shown.items() if value is not None)
-        return ":".join([self.method.name, *parts])
+        return ":".join([self.method.shown_name(), *parts])
+
+
+def build_method(name: object, parameters: Mapping[str, Any]) -> Method:
+    kind, names = method_class(name), Setting.parameter_names(name)
+    given: dict[str, Any] = {}
+    for parameter, value in parameters.items():
+        if parameter not in names or parameter in (*SIZES, "quantize"):
+            raise unknown_name(f"{name} parameter", parameter, (each for each in names if each != parameter))
+        field = kind.aliases.get(parameter, parameter)
+        if field in given:
+            raise UsageError(f"{field} is given twice, under two of its names.")
+        given[field] = value
+    return kind(**given)
+
+
+def nested_method(text: str, **parameters: Any) -> Any:
+    """A method that is another's parameter, with its own after `+`."""
+    name, own = split_setting(text.replace("+", ":"))
+    return build_method(name, own | parameters)
+
+
+def _changed(method: Method) -> dict[str, Any]:
+    """The parameters that differ from their defaults. A recoder's size comes first, and always."""
+    defaults, own = _parameters(type(method)()), _parameters(method)
+    size = {method.knob: own[method.knob]} if isinstance(method, Recoder) else {}
+    return size | {name: value for name, value in own.items() if value != defaults[name]}
+
+
+def _parameters(method: Method) -> dict[str, Any]:
+    return {field.name: getattr(method, field.name) for field in fields(method) if field.repr}
+
+
+def _described(method: Method) -> dict[str, Any]:
+    described = {"method": method.shown_name(), "method_version": method.version, **_parameters(method)}
+    kinds: list[type] = [type(each) for each in (method, *method.parts())]
+    sources = filter(None, map(source_digest, kinds))
+    extras = {"source": "+".join(sources), "parts": [_described(part) for part in method.parts()]}
+    return described | {name: value for name, value in extras.items() if value}
 
 
 def spelling(value: Any) -> str:
@@ -116,6 +187,8 @@ def spelling(value: Any) -> str:
 
 def split_setting(text: str) -> tuple[str, dict[str, str]]:
     method, *parts = text.split(":")
+    if parts and parts[0].strip().isidentifier() and method.strip().lower() not in registered_methods():
+        method = f"{method}:{parts.pop(0)}"  # module:Class
     parameters: dict[str, str] = {}
     for part in parts:
         name, equals, value = (piece.strip() for piece in part.partition("="))

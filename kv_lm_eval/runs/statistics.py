@@ -75,7 +75,13 @@ class Summary:
         missing = [task for task, count in done.items() if not count]
         partial = [f"{task} {count}/{total[task]}" for task, count in done.items() if 0 < count < total[task]]
         unfinished = sum(outcome.unfinished for outcome in experiment.outcomes.values())
-        found = {"missing": ", ".join(missing), "partial": ", ".join(partial), "unfinished thinking": unfinished}
+        computed = any(outcome.cache and outcome.cache.get("computed") for outcome in experiment.outcomes.values())
+        found = {
+            "bytes": "computed" * computed,
+            "missing": ", ".join(missing),
+            "partial": ", ".join(partial),
+            "unfinished thinking": unfinished,
+        }
         return "; ".join(f"{name}: {value}" for name, value in found.items() if value)
 
     def by_method(self) -> dict[str, list[Experiment]]:

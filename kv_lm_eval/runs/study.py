@@ -134,6 +134,7 @@ def _join(store: Store, plans: list[Mapping[str, Any]], model: str, mark: str, p
     results = ChainMap(store["result"], store["failure"])
     for setting in {setting["key"]: setting for plan in plans for setting in plan["settings"]}.values():
         method, *parameters = setting["label"].split(":")
+        parameters += [f"source={source}"] if (source := setting["resolved"].get("source")) else []
         experiment = Experiment(
             _experiment_name(model, setting, mark), method, " ".join(parameters), setting["resolved"]
         )
@@ -154,5 +155,5 @@ def _task_provenance(plan: Mapping[str, Any]) -> dict[str, Any]:
 def _experiment_name(model: str, setting: Mapping[str, Any], mark: str) -> str:
     method, *parameters = setting["label"].split(":")
     size = [f"{part[0]}{part.partition('=')[2]}" for part in parameters[:1]]  # r4 or b512
-    unusual = mark or parameters[1:] or setting["resolved"]["method_version"] > 1
+    unusual = mark or parameters[1:] or setting["resolved"]["method_version"] > 1 or "source" in setting["resolved"]
     return "_".join([model, file_name(method), *size, *([digest(mark, setting["key"])[:6]] if unusual else [])])

@@ -57,8 +57,6 @@ class Sweep:
     ) -> None:
         """`model` is the engine's `model_identity`."""
         self.engine, self.model, self.settings, self.protocol, self.seed = engine, model, settings, protocol, seed
-        for setting in settings:
-            engine.anatomy.check(setting)
         self.records = [
             {"key": digest(setting.describe()), "label": str(setting), "resolved": setting.describe()}
             for setting in settings

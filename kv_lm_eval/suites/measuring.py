@@ -103,6 +103,8 @@ def measure(
     engine: Engine, setting: Setting, length: int, batch: int, new_tokens: int, warmup: int, trials: int, seed: int
 ) -> dict[str, Any]:
     """Medians and interquartile ranges. `engine` must run each call as one batch."""
+    if setting.recoder:
+        return {"status": "simulated, so not timed"}
     anatomy, stock = engine.anatomy, isinstance(setting.method, Stock)
     prompts = torch.randint(
         anatomy.vocabulary // 4, anatomy.vocabulary // 2, (batch, length), generator=torch.Generator().manual_seed(seed)

@@ -72,12 +72,17 @@ def add_seed_option(parser: argparse.ArgumentParser, seed: int) -> None:
     parser.set_defaults(default_seed=seed)
 
 
-def add_run_options(parser: argparse.ArgumentParser, output_dir: str, seed: int = 0) -> None:
+def add_loading_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_model_option(parser)
-    add("--limit", type=typed(PositiveInt), help="take only the first samples of each task")
     add("--device", help="default: a GPU if there is one")
     add("--dtype", choices=["auto", "float32", "bfloat16", "float16"], help="default: float32 on a CPU, else auto")
+
+
+def add_run_options(parser: argparse.ArgumentParser, output_dir: str, seed: int = 0) -> None:
+    add = parser.add_argument
+    add_loading_options(parser)
+    add("--limit", type=typed(PositiveInt), help="take only the first samples of each task")
     add_seed_option(parser, seed)
     add("--output_dir", type=Path, default=Path(output_dir), help=f"a rerun there resumes (default: {output_dir})")
     add("--dry_run", action="store_true", help="check the data and the lengths, list the work, and stop")
@@ -97,6 +102,7 @@ def add_sweep_options(
     sizes.add_argument(*budgets, type=listed(PositiveInt), metavar="B,...", help="entries per layer and KV head")
     add("--num_sink", type=typed(NonNegativeInt), help="for every method that does not give its own")
     add("--num_recent", type=typed(NonNegativeInt), help="likewise")
+    add("--lst_checkpoint", type=Path, help="default: where `kv-eval train-lst` saves one for the model")
 
 
 def add_generation_options(parser: argparse.ArgumentParser) -> None:

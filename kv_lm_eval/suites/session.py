@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods import DENSE, Compressor, Setting, method_class
+from kv_lm_eval.methods.lst import LST
+from kv_lm_eval.methods.recoding import Recoder
 from kv_lm_eval.methods.setting import SIZES, split_setting
 from kv_lm_eval.report import print_tables, report_store, write_table_json
 from kv_lm_eval.report.tables import Table
@@ -42,8 +44,12 @@ def sweep_settings(options: argparse.Namespace, **forced: Any) -> list[Setting]:
         shared = {field.name: getattr(options, field.name, None) for field in fields(kind)}
         shared = {key: shared[key] for key in shared.keys() & {"num_sink", "num_recent"} - spelled_out}
         parameters = {key: value for key, value in shared.items() if value is not None} | own
+        if options.lst_checkpoint and issubclass(kind, LST):
+            parameters.setdefault("checkpoint", options.lst_checkpoint)
+        if forced and issubclass(kind, Recoder):
+            raise UsageError(f"{name} has no online form.")
         parameters |= forced if issubclass(kind, Compressor) else {}
-        if not issubclass(kind, Compressor) or own.keys() & SIZES:
+        if not issubclass(kind, Compressor | Recoder) or own.keys() & {*SIZES, getattr(kind, "knob", "")}:
             settings.append(Setting.create(name, **parameters))
             continue
         if not sizes:
@@ -162,6 +168,7 @@ class Session:
         from kv_lm_eval.runs.sweep import Sweep
 
         options, workspace = self.options, self.workspace
+        self.settings = list(dict.fromkeys(self.engine.resolve_settings(self.settings)))
         if (index := getattr(options, "inspect", None)) is not None:
             for task in tasks:
                 self.inspect(task, index, options.output_dir / "inspect" / f"{file_name(task.name)}_{index}.html")

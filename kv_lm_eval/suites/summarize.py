@@ -1,6 +1,7 @@
 """`kv-eval summarize`: XSUM, CNN/DailyMail and GovReport."""
 
 import argparse
+import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -45,7 +46,7 @@ DATASETS = {
 }
 
 
-def _rows(name: str, data_dir: Path | None) -> Iterator[Row]:
+def dataset_rows(name: str, data_dir: Path | None) -> Iterator[Row]:
     dataset = DATASETS[name]
     if data_dir is None and name != "gov_report":
         repository, part = ("EdinburghNLP/xsum", {}) if name == "xsum" else ("abisee/cnn_dailymail", {"name": "3.0.0"})
@@ -57,7 +58,7 @@ def _rows(name: str, data_dir: Path | None) -> Iterator[Row]:
         yield from (row for _, row in read_jsonl(lines, schema, path))
 
 
-def _prompt(dataset: Dataset, row: Row, tokenizer: Any, length: int, question_seen: bool) -> Prompt:
+def summary_prompt(dataset: Dataset, row: Row, tokenizer: Any, length: int, question_seen: bool) -> Prompt:
     """Only the text is cut, so the cue at the end stays."""
     text = row[dataset.text].encode(errors="replace").decode()
     ends = [
@@ -89,13 +90,20 @@ def time_alone(
     hardware: Any,
     **options: Any,
 ) -> None:
-    """A sweep's forks share their work, so a setting's speed needs a run of its own."""
+    """A sweep's forks share their work, so a setting's speed needs a run of its own. A simulated one has none."""
     for column, setting in enumerate(settings):
         engine.generate([prompts[0].request()], [setting], max_new_tokens=2)  # warm-up
         for index, prompt in enumerate(prompts):
             start = time.perf_counter()
             [[answer]] = engine.generate([prompt.request()], [setting], **options)
-            keep(index, column, {"output": [time.perf_counter() - start, len(answer.tokens)], "cache": None})
+            keep(
+                index,
+                column,
+                {
+                    "output": [math.nan if setting.recoder else time.perf_counter() - start, len(answer.tokens)],
+                    "cache": None,
+                },
+            )
 
 
 def _number(place: int, scale: float = 100) -> Any:
@@ -148,7 +156,10 @@ def _run(options: argparse.Namespace) -> None:
 
     session, dataset = Session(options), DATASETS[options.dataset]
     rows = list(
-        islice(_rows(options.dataset, options.data_dir), min(options.num_samples, options.limit or options.num_samples))
+        islice(
+            dataset_rows(options.dataset, options.data_dir),
+            min(options.num_samples, options.limit or options.num_samples),
+        )
     )
     if not rows:
         raise UsageError(f"{options.dataset} has no rows.")
@@ -156,7 +167,7 @@ def _run(options: argparse.Namespace) -> None:
 
     engine, new_tokens = session.engine, options.max_new_tokens or dataset.new_tokens
     length = min(dataset.prompt_tokens, (engine.anatomy.max_length or 2**30) - new_tokens)
-    prompts = [_prompt(dataset, row, engine.tokenizer, length, options.question == "seen") for row in rows]
+    prompts = [summary_prompt(dataset, row, engine.tokenizer, length, options.question == "seen") for row in rows]
     source, generation = {"checksum": digest(rows), "prompt_tokens": length}, {"max_new_tokens": new_tokens}
     tasks = [Task(_SUMMARIES, prompts, generation, source)]
     if options.timed_samples and options.inspect is None:

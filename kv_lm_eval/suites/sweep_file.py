@@ -12,7 +12,7 @@ from kv_lm_eval.suites import options as shared
 from kv_lm_eval.validation import converted
 
 PRESETS = ("minimum", "full")
-_PATHS = ("data_dir", "haystack", "include_path", "output_dir", "output_file")
+_PATHS = ("data_dir", "haystack", "include_path", "lst_checkpoint", "output_dir", "output_file")
 _NAMES_OR_PATHS = ("model", "model_name", "dataset")
 _ONCE = ("model", "device", "dtype", "output_dir", "output_file", "tolerance")  # the same for all suites
 _OVERRIDES = (*_ONCE, "methods", "limit", "seed", "data_dir")
@@ -63,7 +63,7 @@ def _parse(
 ) -> argparse.Namespace:
     """A suite's options: the command line's over its own, and its own over the file's."""
     commands, parser = shared.installed_commands(), _SuiteParser(allow_abbrev=False)
-    suites = sorted(commands.keys() - {"run", "inspect"})
+    suites = sorted(commands.keys() - {"run", "inspect", "train-lst", "calibrate", "delta-k", "check"})
     if entry["suite"] not in suites:
         raise unknown_name("suite", entry["suite"], suites)
     commands[entry["suite"]](parser)

@@ -39,7 +39,7 @@ def books(data_dir: Path | None) -> Iterator[str]:
     return (without_gutenberg_frame(read_text(path)) for path in paths)
 
 
-def _from_file(path: Path) -> Iterator[str]:
+def from_file(path: Path) -> Iterator[str]:
     if path.suffix.lower() in (".jsonl", ".json"):
         with path.open("rb") as lines:
             yield from (row["text"] for _, row in read_jsonl(lines, {"text": str}, path))
@@ -53,13 +53,13 @@ def documents(dataset: str, data_dir: Path | None) -> Iterable[str]:
     if name not in DATASETS:
         if not Path(dataset).is_file():
             raise UsageError(f"--dataset {dataset} is neither a file nor one of {', '.join(DATASETS)}.")
-        return _from_file(Path(dataset))
+        return from_file(Path(dataset))
     if data_dir is None:
         return _from_hub(name)
     if name == "pg19":
         return books(data_dir)
     if name == "c4":
-        return _from_file(find_data(data_dir, ["c4/validation.jsonl", "validation.jsonl"], "C4"))
+        return from_file(find_data(data_dir, ["c4/validation.jsonl", "validation.jsonl"], "C4"))
     # The hub has a row per line, and an empty row for a blank one.
     lines = re.findall(r".*\n|.+", read_text(find_data(data_dir, ["wiki.test.raw"], "WikiText-2")))
     return [line if line.strip() else "" for line in lines]

@@ -19,18 +19,21 @@ def logits(q: Tensor, k: Tensor, rule: AttentionRule) -> Tensor:
 
 
 def partial_attention(
-    q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule, hidden: Tensor | None
+    q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule, hidden: Tensor | None, bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Attention over some of a query's keys: (batch, heads, queries, d), and the log-sum-exp that weighs it.
 
     `hidden` is (batch or 1, 1, queries, keys). Its penalty is finite, so a query that sees nothing here gets a
-    vanishing weight and no NaN.
+    vanishing weight and no NaN. `bias` is (batch, 1, 1, keys).
     """
     if q.device.type == "cpu" and not rule.softcap:
         mask = None if hidden is None else q.new_zeros(hidden.shape).masked_fill_(hidden, torch.finfo(q.dtype).min / 2)
+        mask = mask if bias is None else (bias if mask is None else mask + bias).to(q.dtype)
         # The kernel behind SDPA, called directly because SDPA drops the log-sum-exp.
         return torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask, scale=rule.scale)
     scores = logits(q, k, rule)
+    if bias is not None:
+        scores += bias[:, :, None]
     if hidden is not None:
         scores.masked_fill_(hidden[:, :, None], -1e30)
     out = scores.softmax(-1).flatten(2, 3).to(v.dtype) @ v

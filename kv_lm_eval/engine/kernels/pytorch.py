@@ -12,7 +12,7 @@ from itertools import accumulate, groupby, pairwise
 import torch
 from torch import Tensor
 
-from kv_lm_eval.engine.cache import PADDING, Cache
+from kv_lm_eval.engine.cache import PADDING, Cache, Rectangle
 from kv_lm_eval.engine.kernels import blocked
 from kv_lm_eval.engine.kernels.interface import AttentionRule, Backend, Layout, Reader, merge_parts
 
@@ -82,7 +82,7 @@ class PyTorchReader(Reader):
         row_tokens = list(_cut_where_padding_grows(sorted(rows, key=len, reverse=True)))
         self._by_span = cache(lambda device: Rectangles.of(span_tokens, device))
         self._by_row = cache(lambda device: Rectangles.of(row_tokens, device))
-        self._views: dict[tuple[int, range], tuple[Tensor, Tensor, Tensor]] = {}
+        self._views: dict[tuple[int, range], Rectangle] = {}
 
     def attend(self, layer: int, q: Tensor, own_keys: Tensor, own_values: Tensor, rule: AttentionRule) -> Tensor:
         q = q.transpose(0, 1)  # (tokens, heads, d)
@@ -94,15 +94,14 @@ class PyTorchReader(Reader):
 
     def _attend_forks(self, layer: int, q: Tensor, rule: AttentionRule) -> tuple[Tensor, Tensor]:
         entries, rectangles = self.cache.layers[layer], self._by_span(q.device)
-        masked = bool(rule.window) or entries.uneven
-        query_positions = rectangles.pad(self.layout.positions[self.layout.slots].to(q.device)) if masked else None
         outputs, log_totals = [], []
+        query_positions = cache(lambda: rectangles.pad(self.layout.positions[self.layout.slots].to(q.device)))
         for index, (span, queries) in enumerate(zip(self._spans, rectangles.pad(q), strict=True)):
-            view = self._views.get((layer, span)) or entries.rectangle(span)
-            if not entries.uneven:  # an uneven layer's rectangle is a padded copy, and must not pile up
-                self._views[layer, span] = view
-            positions = query_positions[index] if query_positions else None
-            out, log_total = _attend_rectangle(queries, positions, *view, rule)
+            held = self._views.get((layer, span)) or entries.rectangle(span)
+            if not held.padded:  # a padded one is a copy, and must not pile up
+                self._views[layer, span] = held
+            positions = query_positions()[index] if rule.window or held.padded else None
+            out, log_total = _attend_rectangle(queries, positions, held, rule)
             outputs.append(out)
             log_totals.append(log_total)
         return rectangles.pack(outputs), rectangles.pack(log_totals)
@@ -133,18 +132,22 @@ class PyTorchReader(Reader):
 
 
 def _attend_rectangle(
-    q: Tensor, query_positions: Tensor | None, keys: Tensor, values: Tensor, positions: Tensor, rule: AttentionRule
+    q: Tensor, query_positions: Tensor | None, held: Rectangle, rule: AttentionRule
 ) -> tuple[Tensor, Tensor]:
     """q is (forks, width, heads, d), and the entries (forks, KV heads, length, ...). Returns q's layout."""
     forks, width, heads, d = q.shape
+    keys, values, positions = held.keys, held.values, held.positions
     kv_heads, length = keys.shape[1:3]
     if length == 0:
         return torch.zeros_like(q), q.new_full(q.shape[:3], -torch.inf, dtype=torch.float32)
-    if width == 1 and query_positions is None:  # a group's heads act as queries, so each key is read once
+    if (
+        width == 1 and query_positions is None and held.bias is None
+    ):  # a group's heads act as queries, so each key is read once
         out, log_total = blocked.partial_attention(q.view(forks, kv_heads, -1, d), keys, values, rule, None)
         return out.reshape(q.shape), log_total.reshape(q.shape[:3])
     outputs, log_totals = [], []
     keys, values = keys.flatten(0, 1)[:, None], values.flatten(0, 1)[:, None]  # each KV head has its own mask
+    bias = None if held.bias is None else held.bias.flatten(0, 1)[:, None, None]
     for first in range(0, width, blocked.QUERY_BLOCK):
         block = slice(first, first + blocked.QUERY_BLOCK)
         hidden = None
@@ -152,7 +155,7 @@ def _attend_rectangle(
             distance = query_positions[:, None, block, None] - positions[:, :, None]
             hidden = (distance >= (rule.window or -PADDING)).flatten(0, 1)[:, None]
         queries = q[:, block].transpose(1, 2).reshape(forks * kv_heads, heads // kv_heads, -1, d)
-        out, log_total = blocked.partial_attention(queries, keys, values, rule, hidden)
+        out, log_total = blocked.partial_attention(queries, keys, values, rule, hidden, bias)
         outputs.append(out.reshape(forks, heads, -1, d).transpose(1, 2))
         log_totals.append(log_total.reshape(forks, heads, -1).transpose(1, 2))
     return torch.cat(outputs, 1), torch.cat(log_totals, 1)

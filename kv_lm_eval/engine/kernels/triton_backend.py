@@ -14,7 +14,7 @@ from kv_lm_eval.engine.kernels import triton_kernels as kernels
 from kv_lm_eval.engine.kernels.interface import AttentionRule, Backend, Layout, Reader, merge_parts
 
 _BUSY_PROGRAMS = 512  # about four per multiprocessor of a large GPU
-_NO_RUNS: Any = [None] * 5
+_NO_RUNS: Any = [None] * 6
 _PART_LENGTHS = (256, 2048)  # shorter parts cost more to merge than to read; longer ones finish after all the rest
 
 
@@ -45,7 +45,7 @@ def _attend(
     tiles: Tensor,
     lanes: int,
     slot_tables: Sequence[Tensor],
-    runs: Sequence[Tensor] | None = None,
+    runs: Sequence[Tensor | None] | None = None,
     parts: int = 1,
     part_length: int = 0,
 ) -> Tensor:
@@ -79,7 +79,7 @@ class TritonReader(Reader):
         lanes = _lanes(constants, decoding=layout.capacity is not None)
         tiles = self._tile_table(q.device, lanes // constants["GROUP"])
         slot_tables = [table.to(q.device) for table in (layout.slots, layout.positions, layout.ends)]
-        runs = entries.keys, entries.values, entries.positions, *entries.run_table
+        runs = entries.keys, entries.values, entries.positions, *entries.run_table, entries.bias
         return _attend(
             (q, own_keys, own_values), rule, tiles, lanes, slot_tables, runs, *self._split(layer, len(tiles))
         )

@@ -96,7 +96,7 @@ def column_sums(
 def attend(
     q_ptr, out_ptr, totals_ptr, tiles_ptr, slots_ptr,
     own_k_ptr, own_v_ptr, own_positions_ptr, own_ends_ptr,
-    k_ptr, v_ptr, positions_ptr, starts_ptr, lengths_ptr,
+    k_ptr, v_ptr, positions_ptr, starts_ptr, lengths_ptr, bias_ptr,
     q_head, q_token, own_k_head, own_k_slot, own_v_head, own_v_slot, tokens, part_length, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK: tl.constexpr,
     LANES: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, CACHED: tl.constexpr,
@@ -131,7 +131,10 @@ def attend(
             if WINDOW > 0:
                 kept_at = tl.load(positions_ptr + start + entries, mask=entries < end, other=0)
                 visible = visible & _causal(position[:, None], kept_at[None, :], WINDOW)
-            weights, rescale, peak, total = _fold(_logits(q, k, scale, SOFTCAP), visible, peak, total)
+            logits = _logits(q, k, scale, SOFTCAP)
+            if bias_ptr is not None:
+                logits += tl.load(bias_ptr + start + entries, mask=entries < end, other=0.0)[None, :]
+            weights, rescale, peak, total = _fold(logits, visible, peak, total)
             out = out * rescale[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
 
     own_end = tl.where(part == 0, tl.max(slot) + 1, 0)

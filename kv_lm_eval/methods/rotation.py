@@ -16,13 +16,21 @@ class Rotation:
 
     def turn(self, keys: Tensor, steps: Tensor) -> Tensor:
         """Keys (..., d) as they would be `steps` (...) positions later."""
+        angles = self._angles(steps)
+        return self._apply(keys, angles.cos(), angles.sin())
+
+    def mean_turn(self, vectors: Tensor, steps: Tensor) -> Tensor:
+        """The mean of the vectors turned by each of `steps`, (count,)."""
+        angles = self._angles(steps)
+        return self._apply(vectors, angles.cos().mean(0), angles.sin().mean(0))
+
+    def _angles(self, steps: Tensor) -> Tensor:
+        return steps[..., None] * _on_device(self.frequencies, steps.device)
+
+    def _apply(self, keys: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         pairs = len(self.frequencies)
-        if not pairs:
-            return keys
-        angles = steps[..., None] * _on_device(self.frequencies, keys.device)
         shape, axis = ((pairs, 2), -1) if self.interleaved else ((2, pairs), -2)
         x, y = keys[..., : 2 * pairs].float().unflatten(-1, shape).unbind(axis)
-        cos, sin = angles.cos(), angles.sin()
         turned = torch.stack([x * cos - y * sin, x * sin + y * cos], axis).flatten(-2)
         return torch.cat([turned.to(keys.dtype), keys[..., 2 * pairs :]], -1)
 

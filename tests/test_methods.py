@@ -130,7 +130,9 @@ def test_kvpress_keeps_the_same_positions_and_gives_the_same_logprobs(data, smol
     [positions] = smol.kept_positions([request], list(ORACLES.values()))
     for name, score, layers in zip(ORACLES, scores, positions, strict=True):
         oracle = json.loads((folder / f"{name}.json").read_text())
-        close(score.token_logprobs, oracle["logprobs"], 1e-3)
+        # In layer 0 a repeated token has one key norm, so rounding decides which of its copies knorm keeps.
+        tie_broke = name == "knorm" and layers[0] != oracle["kept"][0]
+        close(score.token_logprobs, oracle["logprobs"], 0.1 if tie_broke else 1e-3)
         ties = {(layer, head): set(near) for layer, head, near in oracle.get("near_ties", [])}
         for layer, heads in enumerate(oracle.get("kept") or []):
             for head, expected in enumerate(heads):

@@ -84,6 +84,17 @@ def test_keepkv_keeps_the_newest_querys_output_also_when_it_merges_again():
         close(merged.bias.exp().sum(-1), torch.full((2, 2), 600.0), 1e-2)
 
 
+def test_keepkv_does_not_blow_up_a_key_whose_logit_is_near_zero():
+    layer = layer_of(torch.tensor([[5.0, 0.6], [5, -2]])[None, None])
+    layer.queries = torch.tensor([0.0, 2]).expand(1, 1, 2, 2)
+    for offset in torch.linspace(-0.6, -0.2, 41):  # the weighted mean logit crosses 0
+        shifted = replace(layer, keys=layer.keys + torch.tensor([0, offset]), _shared={})
+        merged = compress("keepkv:budget=1", shifted)
+        assert 0 < merged.keys[0, 0, 0, 0] < 10
+        mass = (0.5 * layer.queries[0, 0, 0] @ shifted.keys[0, 0].T).logsumexp(0)
+        close(0.5 * layer.queries[0, 0, 0] @ merged.keys[0, 0, 0] + merged.bias[0, 0, 0], mass)
+
+
 def test_cam_spreads_the_values_that_it_picks():
     layer = layer_of(torch.randn(1, 1, 4, 3), torch.tensor([[[4.0, 4, 3, 1]]]))  # chances 0.75 and 0.25; draws 0.5
     spread = compress("cam:budget=2", layer)

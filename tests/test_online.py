@@ -115,8 +115,8 @@ def most_held(monkeypatch):
     """The most entries that a layer's attention saw, beside the block's own."""
     seen, start = [0], streams._Block.__init__
 
-    def watch(block, *arguments):
-        start(block, *arguments)
+    def watch(block, *arguments, **named):
+        start(block, *arguments, **named)
         seen[0] = max(seen[0], block.old + 1)
 
     monkeypatch.setattr(streams._Block, "__init__", watch)

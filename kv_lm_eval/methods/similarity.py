@@ -39,8 +39,8 @@ class Groups:
         log_votes = torch.zeros_like(cosines) if layer.bias is None else layer.bias
         self.log_votes = self.sum(log_votes.exp()).log()
 
-        newest = layer.grouped(layer.queries[:, :, -1:].float()).mean(2)
-        self.logits = layer.scale * (layer.keys.float() @ newest.mT)[..., 0]  # (..., n)
+        self.query = layer.scale * layer.grouped(layer.queries[:, :, -1:].float()).mean(2)  # the newest
+        self.logits = (layer.keys.float() @ self.query.mT)[..., 0]  # (..., n)
         weighted = self.logits + log_votes
         peaks = self._blank(weighted).scatter_reduce(2, self.slots, weighted, "amax", include_self=False)
         shares = (weighted - peaks.gather(2, self.slots)).exp()
@@ -107,8 +107,12 @@ class KeepKV(Merging):
         kept = super().compress(layer, budget)
         groups = Groups(layer, kept, self.sim_threshold)
         mean_logit = groups.sum(groups.weights * groups.logits)
-        stretch = torch.where(mean_logit.abs() < 0.01, 1.0, (groups.log_mass - groups.log_votes) / mean_logit)
-        return groups.merged(kept, groups.weighted_mean(layer.keys) * stretch[..., None], layer, biased=True)
+        keys, missing = groups.weighted_mean(layer.keys), groups.log_mass - groups.log_votes - mean_logit
+        # The paper scales the key, without bound as its logit nears 0. Outside (0, 2), move it along the query instead.
+        stretched = keys * (1 + missing / mean_logit)[..., None]
+        moved = keys + missing[..., None] * groups.query / groups.query.square().sum(-1, keepdim=True).clamp(min=1e-12)
+        keys = torch.where((missing.abs() < mean_logit.abs())[..., None], stretched, moved)
+        return groups.merged(kept, keys, layer, biased=True)
 
 
 @dataclass(frozen=True, kw_only=True)

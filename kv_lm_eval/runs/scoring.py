@@ -1,6 +1,7 @@
 """Scores outputs in worker processes, each distinct one once, and keeps the scores in the store."""
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any, Self
@@ -77,6 +78,8 @@ class Scorer:
 
     def _send(self) -> None:
         if self._waiting:
+            # An idle worker may leave just as work arrives. loky replaces it and loses nothing; a crash still raises.
+            warnings.filterwarnings("ignore", "A worker stopped while some jobs", UserWarning, "loky")
             self._pool = self._pool or ProcessPoolExecutor(
                 min(cpu_count(), _MAX_WORKERS), timeout=_IDLE_SECONDS, initializer=_yield_to_the_model
             )

@@ -1,5 +1,6 @@
 """What every method must do. `kv-eval check` runs it on a user's method, and the tests on every registered one."""
 
+import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -138,7 +139,7 @@ def any_budget_is_met_exactly(subject: Subject) -> None:
         assert (
             setting.online
             or size.computed
-            or (size.kept == mean and size.bytes * length == round(size.dense_bytes * mean))
+            or (math.isclose(size.kept, mean) and math.isclose(size.bytes * length, size.dense_bytes * mean))
         )
 
 

@@ -73,7 +73,7 @@ def method_class(name: object) -> type[Method]:
 def source_digest(kind: type) -> str | None:
     """Of the files that define a method from outside this package, so that an edit never meets stored results."""
     outside = [
-        base for base in kind.__mro__ if issubclass(base, Method) and not base.__module__.startswith(f"{__package__}.")
+        base for base in kind.__mro__ if issubclass(base, Method) and not base.__module__.startswith("kv_lm_eval.")
     ]
     files = (getattr(sys.modules[base.__module__], "__file__", None) for base in outside)
     return (

@@ -17,7 +17,7 @@ def methods(parser: argparse.ArgumentParser) -> None:
 
     def run(_: argparse.Namespace) -> None:
         from kv_lm_eval.methods import registered_methods
-        from kv_lm_eval.methods.setting import spelling
+        from kv_lm_eval.plugins import spelling
 
         unset = {"online": False, "decode_interval": None, "prefill_chunk": None, "rerotate": False, "skip_layers": ()}
         for name, method in registered_methods().items():

@@ -12,6 +12,10 @@ class MissingDataError(UsageError):
     """A data folder lacks a file."""
 
 
+class IncompleteError(OSError):
+    """A run ended with work missing. All that it finished is stored."""
+
+
 class UnsupportedModelError(UsageError):
     """The engine cannot run this model exactly."""
 

@@ -20,6 +20,7 @@ class Bound:
 NonNegativeInt = Annotated[int, Bound(lambda number: number >= 0, "at least 0")]
 PositiveInt = Annotated[int, Bound(lambda number: number >= 1, "at least 1")]
 PositiveFloat = Annotated[float, Bound(lambda number: number > 0, "above 0")]
+KeptShare = Annotated[float, Bound(lambda share: 0 < share <= 1, "above 0 and at most 1: it is the share that is kept")]
 Share = Annotated[float, Bound(lambda number: 0 <= number <= 1, "from 0 to 1")]
 
 

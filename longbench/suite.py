@@ -68,4 +68,4 @@ class Suite(FileBenchmark):
             {column.name: score and round(score, column.decimals) for column, score in scores}
         )
         for folder in {path.parent for path in files.values()}:
-            write_json(folder / "result.json", result)
+            write_json((folder.parent if experiment.compression else folder) / "result.json", result)

@@ -161,10 +161,12 @@ def score(parser: argparse.ArgumentParser) -> None:
 
     def run(options: argparse.Namespace) -> None:
         from kv_lm_eval.report import write_reports
-        from kv_lm_eval.suites.rescoring import score_folders
+        from kv_lm_eval.runs.predictions import read_predictions
+        from kv_lm_eval.suites.rescoring import score_studies
 
         output_dir = options.output_dir or options.data_dir
-        summaries = score_folders(find_predictions(options.data_dir), {}, options.data_dir, output_dir, options)
+        folders = find_predictions(options.data_dir)
+        summaries = score_studies(read_predictions(folders, {}), folders, options.data_dir, output_dir, options)
         write_reports(summaries, output_dir, options.tolerance)
 
     parser.add_argument("--data_dir", type=Path, required=True, help="a folder with predictions, at any depth")

@@ -255,8 +255,8 @@ suites:
 
 
 def test_a_sweep_file_loads_the_model_once_and_writes_one_workbook(sweep, monkeypatch, capsys):
-    loads, load = [], api.load_pretrained
-    monkeypatch.setattr(api, "load_pretrained", lambda *names: loads.append(names) or load(*names))
+    loads, load = [], api.load_model
+    monkeypatch.setattr(api, "load_model", lambda *names: loads.append(names) or load(*names))
     kv_eval("run", sweep, "--limit", 2, "--dry_run")
     assert [line.split()[::5] for line in capsys.readouterr().out.splitlines() if "qasper" in line] == [
         ["longbench", "0"]

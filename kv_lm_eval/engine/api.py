@@ -16,7 +16,7 @@ from kv_lm_eval.engine.fingerprint import model_facts
 from kv_lm_eval.engine.kernels import choose_backend
 from kv_lm_eval.engine.kernels.verification import verify_backend
 from kv_lm_eval.engine.limits import plan_limits
-from kv_lm_eval.engine.loading import load_pretrained
+from kv_lm_eval.engine.loading import load_model, load_tokenizer
 from kv_lm_eval.engine.options import Options
 from kv_lm_eval.engine.prefill import Fork, Prefilled, prefill
 from kv_lm_eval.engine.projections import projection_of, projections
@@ -61,8 +61,8 @@ class Engine:
             if limit is not None and limit < 1:
                 raise UsageError(f"Invalid {name}={limit}: it should be at least 1.")
         if isinstance(model, str | os.PathLike):
-            model, own_tokenizer = load_pretrained(os.fspath(model), device, dtype)
-            tokenizer = own_tokenizer if tokenizer is None else tokenizer
+            tokenizer = load_tokenizer(os.fspath(model)) if tokenizer is None else tokenizer
+            model = load_model(os.fspath(model), device, dtype)
         elif device is not None or dtype is not None:
             raise UsageError(
                 "device and dtype apply only to a model that the engine loads. Move a loaded one yourself."
@@ -186,6 +186,26 @@ class Engine:
         with torch.no_grad(), torch.autocast(device, self._autocast, self._autocast is not None, cache_enabled=False):
             yield
 
+    @contextmanager
+    def running(self, longest: int) -> Iterator[Runtime]:
+        """Routes the model through the engine's attention, for requests of up to `longest` tokens."""
+        anatomy, model, weights = self.anatomy, self.model, list(self.model.parameters())
+        limits = plan_limits(
+            anatomy,
+            weight_bytes=sum(weight.nbytes for weight in weights),
+            width=model.config.get_text_config().hidden_size,
+            longest=longest,
+            max_rows=self._max_rows,
+            max_cache_bytes=self._max_cache_bytes,
+        )
+        if self._one_batch:
+            limits = limits.without_batch_limits()
+        homes = {weight.device for weight in weights}
+        graphs = self._backend.capturable and len(homes) == 1 and homes.pop().type == "cuda"
+        routed = RoutedModel(model, len(anatomy.layers), plain_head=anatomy.plain_head)
+        with self._inference(), using_attention(model, IMPLEMENTATION):
+            yield Runtime(routed, anatomy, self._backend, limits, self.tokenizer, graphs)
+
     def _run(
         self,
         requests: list[Encoded],
@@ -198,33 +218,14 @@ class Engine:
         if not settings:
             return [[] for _ in requests]
         compare = finish is compare_batch
-        anatomy, model = self.anatomy, self.model
-        limits = plan_limits(
-            anatomy,
-            weight_bytes=sum(weight.nbytes for weight in model.parameters()),
-            width=model.config.get_text_config().hidden_size,
-            longest=max(map(len, requests), default=0),
-            max_rows=self._max_rows,
-            max_cache_bytes=self._max_cache_bytes,
-        )
-        if self._one_batch:
-            limits = limits.without_batch_limits()
-        homes = {weight.device for weight in model.parameters()}
-        graphs = self._backend.capturable and len(homes) == 1 and homes.pop().type == "cuda"
+        anatomy = self.anatomy
         stochastic = any(setting.method.stochastic for setting in settings)
         contexts = share_contexts(requests, anatomy.rope_switch, int(new_tokens is None), seed if stochastic else None)
         results: list[list[Any]] = [[None] * len(settings) for _ in requests]
-        with self._inference(), using_attention(model, IMPLEMENTATION):
-            for batch in plan_batches(contexts, [*settings, *[DENSE] * compare], anatomy, limits, new_tokens, compare):
-                anchor = anatomy.rope_switch if batch[0].context.long_rope else None
-                runtime = Runtime(
-                    RoutedModel(model, len(anatomy.layers), anchor, anatomy.plain_head),
-                    anatomy,
-                    self._backend,
-                    limits,
-                    self.tokenizer,
-                    graphs,
-                )
+        with self.running(max(map(len, requests), default=0)) as short_rope:
+            every = [*settings, *[DENSE] * compare]
+            for batch in plan_batches(contexts, every, anatomy, short_rope.limits, new_tokens, compare):
+                runtime = short_rope.with_long_rope() if batch[0].context.long_rope else short_rope
                 for index, fork, result in finish(runtime, prefill(runtime, batch)):
                     for column in fork.variant.columns:
                         if column < len(settings) and results[index][column] is None:

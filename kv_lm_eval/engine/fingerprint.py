@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from kv_lm_eval.engine.loading import load_config
 from kv_lm_eval.methods import ModelFacts
 
 _SAMPLE_TEXT = "It's  12345\n\tCaf\u00e9 \u5c71."  # shows special tokens, and rules that the vocabulary does not
@@ -40,9 +41,26 @@ def model_identity(model: Any, tokenizer: Any) -> dict[str, Any]:
         "device": model.device.type,
         "weights": _weights_fingerprint(model),
         "config": _text_fingerprint(config),
+        **tokenizer_identity(tokenizer),
+    }
+
+
+def tokenizer_identity(tokenizer: Any) -> dict[str, Any]:
+    return {
         "tokenizer": _text_fingerprint([tokenizer.get_vocab(), tokenizer.encode(_SAMPLE_TEXT)]),
         "chat_template": tokenizer.chat_template and _text_fingerprint(tokenizer.chat_template),
     }
+
+
+def checkpoint_identity(name: str) -> str | None:
+    """Without loading any weights: a hub model's revision, or a hash of a folder's. None if it holds no weights."""
+    if not Path(name).is_dir():
+        return load_config(name)._commit_hash
+    digest, paths = hashlib.sha256(), sorted(Path(name).glob("*.safetensors"))
+    for path in [*paths, *Path(name).glob("config.json")]:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16] if paths else None
 
 
 def model_facts(model: Any) -> ModelFacts:

@@ -30,6 +30,10 @@ _CPU = Limits(1024, 2**16, 128, 1024, 2**26, check_interval=1, compact_share=1 /
 _ACCELERATOR = Limits(8192, 2**20, 512, 4096, 2**28, check_interval=16, compact_share=1 / 2)
 
 
+def pass_tokens(device: torch.device) -> int:
+    return (_CPU if device.type == "cpu" else _ACCELERATOR).pass_tokens
+
+
 def _free_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return psutil.virtual_memory().available // 2

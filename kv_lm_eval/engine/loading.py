@@ -1,24 +1,67 @@
-"""Loads a model and its tokenizer by name."""
+"""Loads models, configs and tokenizers by name."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from kv_lm_eval.errors import UnsupportedModelError, UsageError
 
 
 def default_device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
+    """Under torchrun or accelerate, each process takes a GPU of its own."""
+    if not torch.cuda.is_available():
+        return "cpu"
+    return f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}" if "LOCAL_RANK" in os.environ else "cuda"
 
 
 def default_dtype(device: str) -> str:
     """Most CPUs emulate 16-bit arithmetic, several times slower than float32. A GPU gets the checkpoint's own."""
-    on_cpu = device == "cpu" or (device.startswith("cuda") and not torch.cuda.is_available())
+    on_cpu = device == "cpu" or (device.startswith(("cuda", "auto")) and not torch.cuda.is_available())
     return "float32" if on_cpu else "auto"
 
 
-def load_pretrained(name: str, device: str | None, dtype: str | torch.dtype | None) -> tuple[Any, Any]:
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    if not Path(name).is_dir() and (name.startswith((".", "~")) or Path(name).is_absolute() or name.count("/") > 1):
+        raise UsageError(f"The model {name} is neither a folder nor a hub id.")
+    try:
+        yield
+    except (ValueError, SafetensorError) as error:
+        raise UsageError(f"Could not load {name}: {str(error).strip().splitlines()[0]}") from error
+
+
+def load_config(name: str) -> Any:
+    with _loading(name):
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def load_tokenizer(name: str) -> Any:
+    with _loading(name):
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def load_model(name: str, device: str | None, dtype: str | torch.dtype | None, kind: Any = AutoModelForCausalLM) -> Any:
+    """The device `auto` spreads the model over all devices."""
     device = device or default_device()
-    model = AutoModelForCausalLM.from_pretrained(
-        name, dtype=dtype or default_dtype(device), device_map=device, trust_remote_code=False, use_safetensors=True
-    )
-    return model, AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    if device.startswith("cuda") and not torch.cuda.is_available():
+        raise UsageError(f"The device is {device}, and PyTorch finds no GPU.")
+    with _loading(name):
+        model, loaded = kind.from_pretrained(
+            name,
+            dtype=dtype or default_dtype(device),
+            device_map=device,
+            trust_remote_code=False,
+            use_safetensors=True,
+            output_loading_info=True,
+        )
+    if missing := sorted(loaded["missing_keys"]):
+        raise UnsupportedModelError(
+            f"{name} is no whole {type(model).__name__}: it lacks {len(missing)} weights, such as {missing[0]}."
+        )
+    return model

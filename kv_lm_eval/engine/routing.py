@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -67,13 +69,18 @@ def using_attention(model: Any, implementation: str) -> Iterator[None]:
             module.training = True
 
 
+@dataclass(frozen=True)
 class RoutedModel:
     """Runs packed tokens through a model that is `using_attention(model, IMPLEMENTATION)`."""
 
-    def __init__(self, model: Any, layers: int, anchor: int | None = None, plain_head: bool = False) -> None:
-        """`anchor` is a position added to every pass, to make LongRoPE choose its long frequencies."""
-        self.model, self.layers, self.anchor, self.plain_head = model, layers, anchor, plain_head
-        self.device: torch.device = model.device if model.device.type != "meta" else torch.device("cpu")
+    model: Any
+    layers: int  # that `feed` runs
+    anchor: int | None = None  # a position added to every pass, to make LongRoPE choose its long frequencies
+    plain_head: bool = False
+
+    @cached_property
+    def device(self) -> torch.device:
+        return self.model.device if self.model.device.type != "meta" else torch.device("cpu")
 
     def tensor(self, values: Sequence[Any], dtype: torch.dtype = torch.long) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=self.device)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -24,6 +24,9 @@ class Runtime:
     limits: Limits
     tokenizer: Any
     graphs: bool  # whether decode steps may be captured as CUDA graphs
+
+    def with_long_rope(self) -> "Runtime":
+        return replace(self, model=replace(self.model, anchor=self.anatomy.rope_switch))
 
     def projecting(self, method: Palu | None) -> AbstractContextManager[None]:
         return projecting(self.model.model, self.anatomy, method)

@@ -9,7 +9,8 @@ from kv_lm_eval.methods.base import Compressor, Method, ModelFacts
 from kv_lm_eval.methods.budget import Budget, exact
 from kv_lm_eval.methods.dense import Dense
 from kv_lm_eval.methods.recoding import Recoder
-from kv_lm_eval.methods.registry import method_class, registered_methods, source_digest
+from kv_lm_eval.methods.registry import method_class, registered_methods
+from kv_lm_eval.plugins import source_digest, spelling, split_parameters
 from kv_lm_eval.validation import PositiveInt, convert_fields, converted
 
 SIZES = ("ratio", "budget", "window_size")
@@ -173,29 +174,13 @@ def _parameters(method: Method) -> dict[str, Any]:
 def _described(method: Method) -> dict[str, Any]:
     described = {"method": method.shown_name(), "method_version": method.version, **_parameters(method)}
     kinds: list[type] = [type(each) for each in (method, *method.parts())]
-    sources = filter(None, map(source_digest, kinds))
+    sources = filter(None, (source_digest(kind, Method) for kind in kinds))
     extras = {"source": "+".join(sources), "parts": [_described(part) for part in method.parts()]}
     return described | {name: value for name, value in extras.items() if value}
 
 
-def spelling(value: Any) -> str:
-    """A parameter's value as a user types it."""
-    if isinstance(value, tuple):
-        return "+".join(map(str, value)) or "none"
-    return str(value).lower() if isinstance(value, bool) else str(value).removesuffix(".0")
-
-
 def split_setting(text: str) -> tuple[str, dict[str, str]]:
-    method, *parts = text.split(":")
-    if parts and parts[0].strip().isidentifier() and method.strip().lower() not in registered_methods():
-        method = f"{method}:{parts.pop(0)}"  # module:Class
-    parameters: dict[str, str] = {}
-    for part in parts:
-        name, equals, value = (piece.strip() for piece in part.partition("="))
-        if not equals or name in parameters:
-            raise UsageError(f"Cannot read {part!r} in {text!r}. Write each parameter once, as in snapkv:kernel=5.")
-        parameters[name] = value
-    return method, parameters
+    return split_parameters(text, registered_methods())
 
 
 DENSE = Setting(Dense())

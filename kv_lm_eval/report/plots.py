@@ -1,9 +1,11 @@
 """Score against measured cache size."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import cycle
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +16,11 @@ from matplotlib.ticker import FuncFormatter, NullLocator
 from kv_lm_eval.report.tables import printable, spelled
 from kv_lm_eval.runs.benchmark import Column
 from kv_lm_eval.runs.files import replacing
-from kv_lm_eval.runs.statistics import Summary
+from kv_lm_eval.runs.statistics import Cell, Summary
+from kv_lm_eval.runs.study import Experiment
 
 MARKERS = "os^Dv<P*X"
-_STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+_STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "pdf.fonttype": 42}
 
 
 @contextmanager
@@ -59,29 +62,54 @@ def plot_against_size(summary: Summary, columns: Sequence[Column], path: Path) -
             _draw(each, summary, column)
 
 
-def _draw(axes: Any, summary: Summary, column: Column) -> None:
+@dataclass(frozen=True)
+class Point:
+    x: float | None
+    cell: Cell
+
+    @classmethod
+    def of(cls, summary: Summary, experiment: Experiment, column: str, measure: str) -> "Point":
+        cell = summary.cells[experiment.name][column]
+        return cls(getattr(cell, measure), cell)
+
+
+def draw_lines(
+    axes: Any, summary: Summary, column: str, lines: Mapping[str, Sequence[Point]], baseline: str, bars: bool
+) -> None:
+    """An incomplete point is hollow, and stands apart from its line."""
     dense = summary.study.dense
-    if dense and (baseline := summary.cells[dense.name][column.name].score) is not None:
-        axes.axhline(baseline, color="grey", linestyle="--", linewidth=1, label="dense")
-    for place, ((family, experiments), marker) in enumerate(zip(summary.by_method().items(), cycle(MARKERS))):
-        cells = [summary.cells[experiment.name][column.name] for experiment in experiments]
-        every = [(cell.size, cell.score, cell) for cell in cells if cell.size and cell.score is not None]
-        points = [point for point in every if point[2].samples == point[2].expected]
+    if dense and (score := summary.cells[dense.name][column].score) is not None:
+        axes.axhline(score, color="grey", linestyle="--", linewidth=1, label=baseline)
+    for place, ((label, points), marker) in enumerate(zip(lines.items(), cycle(MARKERS))):
+        every = sorted(
+            ((each.x, each.cell) for each in points if each.x and each.cell.score is not None), key=itemgetter(0)
+        )
+        whole = [(x, cell) for x, cell in every if cell.samples == cell.expected]
         style = {"color": f"C{place}", "linewidth": 1.3}
-        for size, score, _ in (point for point in every if point not in points):
-            axes.plot(size, score, marker=marker, markerfacecolor="none", **style)
-        axes.plot([x for x, _, _ in points], [y for _, y, _ in points], marker=marker, label=printable(family), **style)
-        for size, score, cell in points:
-            if cell.interval and cell.difference is not None:
-                ends = [score - cell.difference + end for end in cell.interval]
-                axes.plot([size, size], ends, marker="_", alpha=0.45, **style)
+        for x, cell in (point for point in every if point not in whole):
+            axes.plot(x, cell.score, marker=marker, markerfacecolor="none", **style)
+        axes.plot(
+            [x for x, _ in whole], [cell.score for _, cell in whole], marker=marker, label=printable(label), **style
+        )
+        for x, cell in whole if bars else ():
+            if cell.interval and cell.difference is not None and cell.score is not None:
+                ends = [cell.score - cell.difference + end for end in cell.interval]
+                axes.plot([x, x], ends, marker="_", alpha=0.45, **style)
+    axes.set_title(printable(column))
+    axes.grid(alpha=0.25)
+
+
+def _draw(axes: Any, summary: Summary, column: Column) -> None:
+    lines = {
+        family: [Point.of(summary, each, column.name, "size") for each in experiments]
+        for family, experiments in summary.by_method().items()
+    }
+    draw_lines(axes, summary, column.name, lines, baseline="dense", bars=True)
     axes.set_xscale("log", base=2)
     axes.set_xlim(right=1.05)
     axes.xaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:.3g}%"))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set(
-        title=printable(column.name),
         xlabel="measured cache size, share of dense",
         ylabel="lower is better" if column.lower_is_better else "higher is better",
     )
-    axes.grid(alpha=0.25)

@@ -82,23 +82,23 @@ def _decimals(summaries: Sequence[Summary]) -> dict[str, int]:
     return places | dict.fromkeys(["score", "vs dense", "95% low", "95% high"], max(places.values(), default=2))
 
 
+def score_row(summary: Summary, experiment: Experiment, table: Sequence[Summary], detailed: bool) -> dict[str, Any]:
+    """Studies that share a `table` may have other tasks, and then their means do not compare."""
+    names = (column.name for each in table for column in (each.columns.detailed if detailed else each.columns.summary))
+    cells = summary.cells[experiment.name]
+    values = {name: cells[name].score if name in cells else None for name in names}
+    remarks = {} if detailed else summary.remarks(experiment)
+    absent = dict.fromkeys(
+        task for each in table for task in each.study.references if task not in summary.study.references
+    )
+    flags = [summary.flags(experiment), f"missing: {', '.join(absent)}" if absent else ""]
+    flags += ["unofficial sample counts"] * bool(summary.unofficial_counts())
+    return _identity(summary, experiment) | values | remarks | {"flags": "; ".join(filter(None, flags))}
+
+
 def scores(summaries: Sequence[Summary], detailed: bool) -> Table:
     """A row per experiment, and a column per task or per category."""
-    names = dict.fromkeys(
-        column.name for each in summaries for column in (each.columns.detailed if detailed else each.columns.summary)
-    )
-    rows = []
-    for summary, experiment in _each(summaries):
-        cells = summary.cells[experiment.name]
-        values = {name: cells[name].score if name in cells else None for name in names}
-        remarks = {} if detailed else summary.remarks(experiment)
-        # Studies that share a table may have other tasks, and then their means do not compare.
-        absent = dict.fromkeys(task for each in summaries for task in each.study.references)
-        absent = dict.fromkeys(task for task in absent if task not in summary.study.references)
-        flags = [summary.flags(experiment), f"missing: {', '.join(absent)}" if absent else ""]
-        flags += ["unofficial sample counts"] * bool(summary.unofficial_counts())
-        rows.append(_identity(summary, experiment) | values | remarks | {"flags": "; ".join(filter(None, flags))})
-    return Table(rows, _decimals(summaries))
+    return Table([score_row(*each, summaries, detailed) for each in _each(summaries)], _decimals(summaries))
 
 
 def own(summaries: Sequence[Summary]) -> Table:
@@ -178,7 +178,10 @@ def facts(summary: Summary) -> dict[str, Any]:
         "scoring": {**study.scoring, "metric_version": study.benchmark.metric_version},
         "intervals": f"95%, paired percentile bootstrap, {RESAMPLES} resamples",
         **study.provenance,
-        "settings": {experiment.name: experiment.setting for experiment in study.experiments},
+        "settings": {
+            each.name: {**each.setting, "prompt": each.compression} if each.compression else each.setting
+            for each in study.experiments
+        },
     }
 
 

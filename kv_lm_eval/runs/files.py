@@ -24,6 +24,11 @@ def file_name(text: str) -> str:
     return re.sub(r"[^\w.+-]+", "_", text).lstrip(".-")[:80] or "_"
 
 
+def encodable(text: str) -> str:
+    """A lone surrogate, which JSON allows and tokenizers refuse, becomes "?"."""
+    return text.encode(errors="replace").decode()
+
+
 def _decoded(content: bytes, where: str) -> str:
     try:
         return content.decode("utf-8-sig")
@@ -78,6 +83,19 @@ def find_data(folder: Path, patterns: Sequence[str], title: str) -> Path:
             case [first, second, *_]:
                 raise UsageError(f"{title} could be {first} or {second}. Give its own folder as --data_dir.")
     raise MissingDataError(f"{folder} lacks {title}. Add it as {patterns[0]}, or leave out --data_dir to download it.")
+
+
+def checked_folder(path: Path, option: str) -> None:
+    if blocking := next((each for each in (path, *path.parents) if each.is_file()), None):
+        raise UsageError(f"{option} {path} is not a folder: {blocking} is a file.")
+
+
+def append_line(path: Path, line: bytes) -> None:
+    """After a torn last line, it starts a new one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+b") as file:
+        file.seek(max(0, file.tell() - 1))
+        file.write(line if file.read(1) in (b"", b"\n") else b"\n" + line)
 
 
 @contextmanager

@@ -43,8 +43,18 @@ class FileBenchmark(Benchmark):
 
     def export(self, summary: "Summary", output_dir: Path) -> None:
         for experiment in summary.study.experiments:
-            folder = output_dir / self.prediction_folder / experiment.name
+            folder = output_dir / self.folder_of(experiment)
             self.write_scores(summary, experiment, _write_experiment(self, summary.study, experiment, folder))
+
+    def folder_of(self, experiment: Experiment) -> Path:
+        if compressor := experiment.compression.get("compressor"):
+            return Path(f"{compressor}_pred", experiment.name.removeprefix(f"{compressor}_"), "result")
+        return Path(self.prediction_folder, experiment.name)
+
+
+def _row(benchmark: FileBenchmark, outcome: Outcome, reference: Reference) -> Row:
+    official = benchmark.prediction_row(outcome.output, reference)
+    return {**outcome.fields, "pred": outcome.output, **official} if outcome.fields else official
 
 
 def _write_experiment(benchmark: FileBenchmark, study: Study, experiment: Experiment, folder: Path) -> dict[str, Path]:
@@ -52,10 +62,8 @@ def _write_experiment(benchmark: FileBenchmark, study: Study, experiment: Experi
     for task, references in study.references.items():
         done = {at: experiment.outcomes[task, at] for at in range(len(references)) if (task, at) in experiment.outcomes}
         if done:
-            files[task] = folder / benchmark.prediction_file(task)
-            write_jsonl(
-                files[task], (benchmark.prediction_row(each.output, references[at]) for at, each in done.items())
-            )
+            files[task] = folder / (f"{task}.jsonl" if experiment.compression else benchmark.prediction_file(task))
+            write_jsonl(files[task], (_row(benchmark, each, references[at]) for at, each in done.items()))
         tasks[task] = {
             "checksum": digest([outcome.output for outcome in done.values()]),
             "samples": list(done),
@@ -66,7 +74,7 @@ def _write_experiment(benchmark: FileBenchmark, study: Study, experiment: Experi
     details = {
         "format": 1,
         "study": {name: getattr(study, name) for name in ("name", "model", "protocol", "scoring", "provenance")},
-        "experiment": {name: getattr(experiment, name) for name in ("method", "parameters", "setting")},
+        "experiment": {name: getattr(experiment, name) for name in ("method", "parameters", "setting", "compression")},
         "tasks": tasks,
     }
     write_jsonl(folder / DETAILS, [details])
@@ -79,6 +87,7 @@ class PredictionFolder:
     name: str
     path: Path
     files: Mapping[str, Path]  # by task
+    compressor: str = ""  # whose prompts were read
 
     def read(self) -> Study:
         """A study of one experiment. Without details that match the files, only the folder's name is known."""
@@ -99,7 +108,8 @@ class PredictionFolder:
                 return self._with_details(found, details)
         outcomes = {(task, at): Outcome(text) for task, (texts, _) in found.items() for at, text in enumerate(texts)}
         references = {task: references for task, (_, references) in found.items()}
-        experiments = [Experiment(self.name, outcomes=outcomes)]
+        compression = {"compressor": self.compressor} if self.compressor else {}
+        experiments = [Experiment(self.name, outcomes=outcomes, compression=compression)]
         return Study(
             self.benchmark, self.name, self.name, {}, self.benchmark.default_scoring, references, {}, experiments
         )

@@ -30,6 +30,9 @@ class Prompt:
     thinking: bool = False  # the prompt ends inside the model's reasoning
     evidence: Sequence[str] = ()  # text that holds the answer; an inspection page marks it
     identity: str = ""  # tells apart samples that have no tokens of their own
+    text: str = ""  # for a reader that takes no tokens
+    original: "Prompt | None" = None  # where the context was cut as text: the whole prompt
+    fields: Mapping[str, Any] = field(default_factory=dict)  # ... and what its prediction row shows
 
     def request(self) -> "Request":
         from kv_lm_eval.engine import Request
@@ -46,6 +49,7 @@ class Task:
     # In place of generation: work(engine, prompts, settings, keep, seed=seed, **options).
     work: Callable[..., None] | None = None
     call_tokens: int = 2**22  # per call of the engine, which holds them as Python numbers
+    compression: Mapping[str, Any] = field(default_factory=dict)  # how the contexts were cut as text, if they were
 
 
 @dataclass(frozen=True)

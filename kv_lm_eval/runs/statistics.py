@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kv_lm_eval.runs.benchmark import Column, Columns
-from kv_lm_eval.runs.study import Experiment, Outcome, Study
+from kv_lm_eval.runs.study import BASELINES, Experiment, Outcome, Study
 
 RESAMPLES = 2000
 _FEW_SAMPLES = 30
@@ -24,7 +24,7 @@ class Cell:
     identical: float | None = None  # the share of those samples whose output equals dense's
     kept_fraction: float | None = None
     bytes: float | None = None  # per sample
-    size: float | None = None  # bytes over dense's
+    size: float | None = None  # bytes over dense's; the kept fraction, where the reader's bytes are unknown
     shrunk: float | None = None
 
 
@@ -88,7 +88,7 @@ class Summary:
         """Compressed settings that differ only in size, mildest first."""
         families: dict[str, list[Experiment]] = {}
         for experiment in self.study.experiments:
-            if experiment.method not in ("", "dense") and self.headline(experiment).kept_fraction is not None:
+            if experiment.method not in ("", *BASELINES) and self.headline(experiment).kept_fraction is not None:
                 family = " ".join([experiment.method, *experiment.parameters.split()[1:]])
                 families.setdefault(family, []).append(experiment)
         for members in families.values():
@@ -184,8 +184,8 @@ def _cell(column: Column, leaves: dict[int, _Leaf], has_answers: bool) -> Cell:
         interval=interval,
         identical=identical / paired if paired and has_answers else None,
         kept_fraction=kept / seen if seen else None,
-        bytes=held / measured if measured else None,
-        size=held / dense_bytes if dense_bytes else None,
+        bytes=held / measured if measured and (dense_bytes or not seen) else None,
+        size=held / dense_bytes if dense_bytes else kept / seen if seen else None,
         shrunk=shrunk / measured if measured else None,
     )
 

@@ -11,7 +11,7 @@ from typing import Any
 from kv_lm_eval.errors import UsageError
 
 FOLDER = "kv-eval-store"
-FORMAT = 1
+FORMAT = 2  # 1 is the same, without prompt compression
 
 logger = logging.getLogger(__name__)
 

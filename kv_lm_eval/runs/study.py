@@ -1,7 +1,6 @@
 """Joins a store's plans and results into studies, which reports and official files are made from."""
 
-from collections import ChainMap
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
@@ -10,6 +9,8 @@ from kv_lm_eval.runs.benchmark import Benchmark, Reference, SampleId, load_bench
 from kv_lm_eval.runs.files import digest, file_name
 from kv_lm_eval.runs.store import Store
 
+BASELINES = ("dense", "original")
+
 
 @dataclass(slots=True)
 class Outcome:
@@ -17,9 +18,10 @@ class Outcome:
     cache: Mapping[str, Any] | None = None  # the engine's CacheSize; others' prediction files have none
     unfinished: bool = False  # the reply ended while the model was still thinking
     score: Any = None
+    fields: Mapping[str, Any] | None = None  # more for its prediction row
 
 
-@dataclass
+@dataclass(eq=False)
 class Experiment:
     """One row of a table."""
 
@@ -28,6 +30,7 @@ class Experiment:
     parameters: str = ""  # the size, and all that differs from the method's defaults
     setting: Mapping[str, Any] = field(default_factory=dict)
     outcomes: dict[SampleId, Outcome] = field(default_factory=dict)
+    compression: Mapping[str, Any] = field(default_factory=dict)  # how the contexts were cut as text, if they were
 
     @property
     def label(self) -> str:
@@ -49,7 +52,8 @@ class Study:
 
     @property
     def dense(self) -> Experiment | None:
-        return next((experiment for experiment in self.experiments if experiment.method == "dense"), None)
+        baselines = (experiment for experiment in self.experiments if experiment.method in BASELINES)
+        return max(baselines, key=lambda experiment: len(experiment.outcomes), default=None)
 
 
 def in_table_order(experiments: Iterable[Experiment]) -> list[Experiment]:
@@ -57,7 +61,9 @@ def in_table_order(experiments: Iterable[Experiment]) -> list[Experiment]:
 
     def place(experiment: Experiment) -> tuple[Any, ...]:
         size = experiment.setting.get("ratio") or -(experiment.setting.get("budget") or 0)
-        return experiment.method != "dense", experiment.method, experiment.parameters.split()[1:], size
+        budget = experiment.compression.get("budget", {})
+        text = -(budget.get("target_token") or budget.get("compress_rate") or 0)
+        return experiment.method not in BASELINES, experiment.method, experiment.parameters.split()[1:], text, size
 
     return sorted(experiments, key=place)
 
@@ -78,7 +84,18 @@ def outcome_of(result: Mapping[str, Any], thinking: bool) -> Outcome:
 def _agree(plan: Mapping[str, Any], others: Iterable[Mapping[str, Any]]) -> bool:
     """Plans of one task agree when they differ only in how many samples they took."""
     rivals = (other["samples"] for other in others if other["task"] == plan["task"])
-    return all(a == b for samples in rivals for a, b in zip(plan["samples"], samples, strict=False))
+    pairs = (pair for samples in rivals for pair in zip(plan["samples"], samples, strict=False))
+    return all(_whole_sample(ours) == _whole_sample(theirs) for ours, theirs in pairs)
+
+
+def _whole_sample(sample: Mapping[str, Any]) -> tuple[str, Reference]:
+    return sample.get("original", sample["request"]), sample["reference"]
+
+
+def _longest(plans: Sequence[Mapping[str, Any]]) -> dict[str, Mapping[str, Any]]:
+    """Each task's plan with the most samples, the latest of them. Tasks keep their order."""
+    by_length = sorted(plans, key=lambda plan: (len(plan["samples"]), "compression" not in plan))
+    return {plan["task"]: plan for plan in [*plans, *by_length]}
 
 
 def load_studies(store: Store, only: Collection[str] | None = None) -> list[Study]:
@@ -109,15 +126,33 @@ def load_studies(store: Store, only: Collection[str] | None = None) -> list[Stud
         taken |= set() if mark else {name}
         plans = list(group.values()) if only is None else [group[key] for key in only if key in group]
         if plans:
-            studies.append(_join(store, plans, short, mark, protocol))
+            studies.append(_join(store, plans, short, mark, protocol, _compressions(group.values())))
     return studies
 
 
-def _join(store: Store, plans: list[Mapping[str, Any]], model: str, mark: str, protocol: Mapping[str, Any]) -> Study:
+def _compressions(plans: Iterable[Mapping[str, Any]]) -> dict[str, Mapping[str, Any]]:
+    """By digest. One that was made again under the same name, with other weights say, gets a longer label."""
+    found: dict[str, Mapping[str, Any]] = {digest(None): {}}
+    taken = set()
+    for own in (plan["compression"] for plan in plans if "compression" in plan):
+        if (key := digest(own)) not in found:
+            again = [key[:6]] * ((own["compressor"], own["label"]) in taken)
+            found[key] = own | {"label": "_".join([own["label"], *again]), "parameters": own["parameters"] + again}
+            taken.add((own["compressor"], own["label"]))
+    return found
+
+
+def _join(
+    store: Store,
+    plans: list[Mapping[str, Any]],
+    model: str,
+    mark: str,
+    protocol: Mapping[str, Any],
+    compressions: Mapping[str, Mapping[str, Any]],
+) -> Study:
     """`mark` tells the study from others of the same model."""
     identity = plans[0]["study"]
-    longest = {plan["task"]: plan for plan in plans}  # keeps the tasks' order
-    longest.update({plan["task"]: plan for plan in sorted(plans, key=lambda plan: len(plan["samples"]))})
+    longest = _longest(plans)
     study = Study(
         load_benchmark(identity["benchmark"]),
         name=f"{model}_{mark}" if mark else model,
@@ -131,20 +166,48 @@ def _join(store: Store, plans: list[Mapping[str, Any]], model: str, mark: str, p
             "tasks": {task: _task_provenance(plan) for task, plan in longest.items()},
         },
     )
-    results = ChainMap(store["result"], store["failure"])
-    for setting in {setting["key"]: setting for plan in plans for setting in plan["settings"]}.values():
-        method, *parameters = setting["label"].split(":")
-        parameters += [f"source={source}"] if (source := setting["resolved"].get("source")) else []
-        experiment = Experiment(
-            _experiment_name(model, setting, mark), method, " ".join(parameters), setting["resolved"]
-        )
-        for task, plan in longest.items():
-            for index, sample in enumerate(plan["samples"]):
-                if result := results.get(result_key(sample["request"], setting)):
-                    experiment.outcomes[task, index] = outcome_of(result, sample["thinking"])
-        study.experiments.append(experiment)
+    for key, compression in compressions.items():
+        own = [plan for plan in plans if digest(plan.get("compression")) == key]
+        for setting in {setting["key"]: setting for plan in own for setting in plan["settings"]}.values():
+            if compression.get("method") != "original" or setting["label"] == "dense":  # else it is the plain setting
+                experiment = _experiment(study, setting, mark, compression)
+                experiment.outcomes.update(_outcomes(store, _longest(own), setting))
+                study.experiments.append(experiment)
     study.experiments = in_table_order(study.experiments)
     return study
+
+
+def _outcomes(
+    store: Store, plans: Mapping[str, Mapping[str, Any]], setting: Mapping[str, Any]
+) -> Iterator[tuple[SampleId, Outcome]]:
+    results, failures = store["result"], store["failure"]
+    for task, plan in plans.items():
+        for index, sample in enumerate(plan["samples"]):
+            key = result_key(sample["request"], setting)
+            if result := results.get(key) or failures.get(key):
+                outcome = outcome_of(result, sample["thinking"])
+                if "original" in sample:
+                    outcome.cache, outcome.fields = (
+                        result["cache"] | sample["whole"],
+                        store["fields"].get(sample["fields"]),
+                    )
+                yield (task, index), outcome
+
+
+def _experiment(study: Study, setting: Mapping[str, Any], mark: str, compression: Mapping[str, Any]) -> Experiment:
+    method, *parameters = setting["label"].split(":")
+    parameters += [f"source={source}"] if (source := setting["resolved"].get("source")) else []
+    name = _experiment_name(study.model, setting, mark)
+    if not compression:
+        return Experiment(name, method, " ".join(parameters), setting["resolved"])
+    compressor, stacked = compression["compressor"], name.removeprefix(study.model).removeprefix("_dense")
+    return Experiment(
+        f"{compressor}_{study.benchmark.name}_{study.model}_{compression['label']}{stacked}",
+        compression["method"] + f"+{method}" * (method != "dense"),
+        " ".join([*compression["parameters"], *parameters, f"compressor={compressor}"]),
+        setting["resolved"],
+        compression={**compression, "kv": " ".join(parameters)},
+    )
 
 
 def _task_provenance(plan: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import hashlib
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from itertools import groupby
@@ -48,14 +48,14 @@ class Sweep:
 
     def __init__(
         self,
-        engine: Engine,
+        engine: Engine | None,
         model: Mapping[str, Any],
         settings: Sequence[Setting],
         protocol: Protocol,
         tasks: Sequence[Task],
         seed: int,
     ) -> None:
-        """`model` is the engine's `model_identity`."""
+        """`model` is the engine's `model_identity`. Without an engine, every task has `work` of its own."""
         self.engine, self.model, self.settings, self.protocol, self.seed = engine, model, settings, protocol, seed
         self.records = [
             {"key": digest(setting.describe()), "label": str(setting), "resolved": setting.describe()}
@@ -64,15 +64,18 @@ class Sweep:
         plans, self.jobs = [], []
         for task in tasks:
             options = {**task.options, "seed": seed}
-            options = options if task.work else asdict(engine.resolve_options(**options))
-            for prompt in task.prompts if task.work is None else []:
-                engine.check_rope_switch(len(prompt.tokens), options["max_new_tokens"])
+            if engine is not None and task.work is None:
+                options = asdict(engine.resolve_options(**options))
+                for prompt in task.prompts:
+                    engine.check_rope_switch(len(prompt.tokens), options["max_new_tokens"])
             conditions = digest(model, options)
             jobs = [_Job(task, prompt, conditions, _request_key(conditions, prompt)) for prompt in task.prompts]
             plans.append(self._plan(task, options, jobs))
             self.jobs += jobs
         run = digest(plans)
-        self.plans = {digest(run, plan["task"]): {**plan, "run": run} for plan in plans}
+        self.plans = {
+            digest(run, plan["task"], *filter(None, [plan.get("compression")])): {**plan, "run": run} for plan in plans
+        }
 
     def _plan(self, task: Task, options: Mapping[str, Any], jobs: list[_Job]) -> dict[str, Any]:
         protocol = self.protocol
@@ -90,23 +93,42 @@ class Sweep:
                     "reference": job.prompt.reference,
                     "truncated": job.prompt.truncated,
                     "thinking": job.prompt.thinking,
+                    **self._original(job),
                 }
                 for job in jobs
             ],
+            **({"compression": task.compression} if task.compression else {}),
         }
+
+    def _original(self, job: _Job) -> dict[str, Any]:
+        """What a compressed prompt is paired with, and measured against."""
+        if (whole := job.prompt.original) is None:
+            return {}
+        size = {"seen": whole.split - 1, "dense_bytes": 0}
+        if self.engine is not None:
+            measured = self.engine.anatomy.size([0] * len(self.engine.anatomy.layers), whole.split - 1, shrunk=False)
+            size = {name: getattr(measured, name) for name in size}
+        return {"original": _request_key(job.conditions, whole), "whole": size, "fields": digest(job.prompt.fields)}
 
     def _missing(self, store: Store, job: _Job) -> tuple[int, ...]:
         done = store["result"]
         return tuple(place for place, record in enumerate(self.records) if result_key(job.request, record) not in done)
 
+    def unanswered(self, store: Store) -> int:
+        keys = {result_key(job.request, record) for job in self.jobs for record in self.records}
+        return len(keys - store["result"].keys() - store["failure"].keys())
+
     def outline(self, store: Store) -> list[dict[str, Any]]:
         """A row per task: its size, and how much of it is still to do."""
         rows = []
-        for name, grouped in groupby(self.jobs, lambda job: job.task.name):
+        for (name, label), grouped in groupby(
+            self.jobs, lambda job: (job.task.name, job.task.compression.get("label"))
+        ):
             jobs = list(grouped)
             row = {
                 "suite": self.protocol.benchmark.name,
                 "task": name,
+                "prompt": label,
                 "samples": len(jobs),
                 "settings": len(self.settings),
             }
@@ -119,11 +141,14 @@ class Sweep:
 
     def run(self, scorer: Scorer) -> None:
         """The plans are stored first, so that a report knows what is still missing."""
+        for job in self.jobs:
+            if job.prompt.fields:
+                scorer.store.put("fields", digest(job.prompt.fields), job.prompt.fields)
         for key, plan in self.plans.items():
             scorer.store.put("plan", key, {**plan, "created": time.time_ns()})
         # Tasks with the same options share batches. So do samples that lack the same settings.
         work: dict[tuple[str, tuple[int, ...]], list[_Job]] = defaultdict(list)
-        for job in self.jobs:
+        for job in {job.request: job for job in self.jobs}.values():
             if missing := self._missing(scorer.store, job):
                 work[job.conditions, missing].append(job)
         total = sum(len(job) * len(missing) for (_, missing), jobs in work.items() for job in jobs)
@@ -145,9 +170,8 @@ class Sweep:
             bar.update(len(job))
 
         task, settings = jobs[0].task, [self.settings[place] for place in missing]
-        (task.work or _generate)(
-            self.engine, [job.prompt for job in jobs], settings, keep, seed=self.seed, **task.options
-        )
+        work: Callable[..., None] = task.work or _generate
+        work(self.engine, [job.prompt for job in jobs], settings, keep, seed=self.seed, **task.options)
 
 
 def _request_key(conditions: str, prompt: Prompt) -> str:

@@ -79,10 +79,14 @@ def add_loading_options(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=["auto", "float32", "bfloat16", "float16"], help="default: float32 on a CPU, else auto")
 
 
+def add_limit_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--limit", type=typed(PositiveInt), help="take only the first samples of each task")
+
+
 def add_run_options(parser: argparse.ArgumentParser, output_dir: str, seed: int = 0) -> None:
     add = parser.add_argument
     add_loading_options(parser)
-    add("--limit", type=typed(PositiveInt), help="take only the first samples of each task")
+    add_limit_option(parser)
     add_seed_option(parser, seed)
     add("--output_dir", type=Path, default=Path(output_dir), help=f"a rerun there resumes (default: {output_dir})")
     add("--dry_run", action="store_true", help="check the data and the lengths, list the work, and stop")

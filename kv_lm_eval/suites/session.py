@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kv_lm_eval.errors import UsageError
+from kv_lm_eval.errors import IncompleteError, UsageError
 from kv_lm_eval.methods import DENSE, Compressor, Setting, method_class
 from kv_lm_eval.methods.lst import LST
 from kv_lm_eval.methods.recoding import Recoder
@@ -16,7 +16,7 @@ from kv_lm_eval.methods.setting import SIZES, split_setting
 from kv_lm_eval.report import print_tables, report_store, write_table_json
 from kv_lm_eval.report.tables import Table
 from kv_lm_eval.report.text import as_terminal
-from kv_lm_eval.runs.files import file_name
+from kv_lm_eval.runs.files import checked_folder, file_name
 from kv_lm_eval.runs.predictions import FileBenchmark
 from kv_lm_eval.runs.prompts import Task
 from kv_lm_eval.runs.scoring import Scorer
@@ -66,8 +66,7 @@ class Workspace:
         """With `deferred`, sweeps wait for `finish`."""
         if options.output_file and options.output_file.is_dir():
             raise UsageError(f"--output_file {options.output_file} is a folder.")
-        if options.output_dir.exists() and not options.output_dir.is_dir():
-            raise UsageError(f"--output_dir {options.output_dir} is not a folder.")
+        checked_folder(options.output_dir, "--output_dir")
         self.options, self.deferred, self.store = options, deferred, Store(options.output_dir)
         self.sweeps: list[Sweep] = []
 
@@ -103,11 +102,15 @@ class Workspace:
                 if isinstance(benchmark := sweep.protocol.benchmark, FileBenchmark):
                     print("\nPredictions:")
                     for experiment in studies[0].experiments:
-                        print(f"  {options.output_dir / benchmark.prediction_folder / experiment.name}")
+                        print(f"  {options.output_dir / benchmark.folder_of(experiment)}")
             if options.output_file:
                 write_table_json(summaries, options.output_file, options.tolerance)
             report_store(scorer, options.output_dir, options.tolerance, workbook)
         logger.info("Workbooks, tables and plots are in %s.", options.output_dir.resolve())
+        if missing := sum(sweep.unanswered(self.store) for sweep in self.sweeps):
+            raise IncompleteError(
+                f"{missing} results are missing, and left out of all scores. A rerun does only those."
+            )
 
 
 class Session:
@@ -165,16 +168,26 @@ class Session:
         print(path)
 
     def run(self, protocol: "Protocol", tasks: Sequence[Task]) -> None:
-        from kv_lm_eval.runs.sweep import Sweep
-
-        options, workspace = self.options, self.workspace
+        options = self.options
         self.settings = list(dict.fromkeys(self.engine.resolve_settings(self.settings)))
         if (index := getattr(options, "inspect", None)) is not None:
             for task in tasks:
                 self.inspect(task, index, options.output_dir / "inspect" / f"{file_name(task.name)}_{index}.html")
             return
+        self._add(self.engine, self.workspace.identity, protocol, tasks)
+
+    def run_elsewhere(self, identity: dict[str, Any], protocol: "Protocol", tasks: Sequence[Task]) -> None:
+        """For tasks whose `work` needs no engine. `identity` is their reader's."""
+        self._add(None, identity, protocol, tasks)
+
+    def _add(
+        self, engine: "Engine | None", identity: dict[str, Any], protocol: "Protocol", tasks: Sequence[Task]
+    ) -> None:
+        from kv_lm_eval.runs.sweep import Sweep
+
+        options, workspace = self.options, self.workspace
         if options.seed != options.default_seed:
             protocol = replace(protocol, departures={**protocol.departures, "seed": options.seed})
-        workspace.sweeps.append(Sweep(self.engine, workspace.identity, self.settings, protocol, tasks, options.seed))
+        workspace.sweeps.append(Sweep(engine, identity, self.settings, protocol, tasks, options.seed))
         if not workspace.deferred:
             workspace.finish(options.dry_run)

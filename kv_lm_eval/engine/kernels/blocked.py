@@ -1,12 +1,14 @@
 """Attention in PyTorch, a block of queries at a time, so that no n x n matrix exists."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from kv_lm_eval.engine.kernels.interface import AttentionRule
 
 QUERY_BLOCK = 256
-_COLUMN_SUM_ROWS = 64
+_WEIGHT_ROWS = 64
 
 
 def logits(q: Tensor, k: Tensor, rule: AttentionRule) -> Tensor:
@@ -43,10 +45,14 @@ def partial_attention(
 def self_attention(
     q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule, tree: tuple[Tensor, Tensor] | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Each token over itself and earlier ones. `tree` gives their positions and ends (see Layout), (batch, n) each."""
-    index = torch.arange(q.shape[2], device=q.device)
+    """Each token over itself and earlier ones. q holds the sequences' last queries.
+
+    `tree` gives the tokens' positions and ends (see Layout), (batch, n) each.
+    """
+    length = k.shape[2]
+    index, skipped = torch.arange(length, device=q.device), length - q.shape[2]
     parts = []
-    for first in range(0, q.shape[2], QUERY_BLOCK):
+    for first in range(skipped, length, QUERY_BLOCK):
         rows = slice(first, first + QUERY_BLOCK)
         columns = slice(max(0, first - rule.window + 1) if rule.window and not tree else 0, rows.stop)
         hidden = (index[rows, None] < index[columns])[None]
@@ -55,25 +61,35 @@ def self_attention(
         if rule.window:
             positions = tree[0] if tree else index[None]
             hidden = hidden | (positions[:, rows, None] - positions[:, None, columns] >= rule.window)
-        parts.append(partial_attention(q[:, :, rows], k[:, :, columns], v[:, :, columns], rule, hidden[:, None]))
+        queries = q[:, :, first - skipped : rows.stop - skipped]
+        parts.append(partial_attention(queries, k[:, :, columns], v[:, :, columns], rule, hidden[:, None]))
     if len(parts) == 1:
         return parts[0]
     outputs, log_totals = zip(*parts, strict=True)
     return torch.cat(outputs, 2), torch.cat(log_totals, 2)
 
 
-def column_sums(q: Tensor, k: Tensor, rule: AttentionRule) -> Tensor:
+def causal_weights(q: Tensor, k: Tensor, rule: AttentionRule) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Yields (rows, columns, weights), with weights as (batch, KV heads, group, rows, columns).
+
+    q holds the sequences' last queries.
+    """
     length = k.shape[2]
     skipped = length - q.shape[2]
     k = k.float().contiguous()
     index = torch.arange(length, device=k.device)
-    sums = k.new_zeros(k.shape[:3])
-    for first in range(skipped, length, _COLUMN_SUM_ROWS):
-        end = min(first + _COLUMN_SUM_ROWS, length)
+    for first in range(skipped, length, _WEIGHT_ROWS):
+        end = min(first + _WEIGHT_ROWS, length)
         start = max(0, first - rule.window + 1) if rule.window else 0
         scores = logits(q[:, :, first - skipped : end - skipped], k[:, :, start:end], rule)
         scores[..., first - start :].masked_fill_(index[first:end, None] < index[first:end], -torch.inf)
         if rule.window:
             scores.masked_fill_(index[first:end, None] - index[start:end] >= rule.window, -torch.inf)
-        sums[..., start:end] += scores.softmax(-1).flatten(2, 3).sum(2)
+        yield slice(first, end), slice(start, end), scores.softmax(-1)
+
+
+def column_sums(q: Tensor, k: Tensor, rule: AttentionRule) -> Tensor:
+    sums = k.new_zeros(k.shape[:3], dtype=torch.float32)
+    for _, columns, weights in causal_weights(q, k, rule):
+        sums[..., columns] += weights.flatten(2, 3).sum(2)
     return sums / (q.shape[1] // k.shape[1])

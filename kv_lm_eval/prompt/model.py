@@ -1,0 +1,87 @@
+"""The model behind a compressor. Each part loads when it is first needed, so saved scores need no weights."""
+
+import os
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from kv_lm_eval.errors import UnsupportedModelError
+from kv_lm_eval.prompt.context import encode
+
+if TYPE_CHECKING:
+    from kv_lm_eval.engine import Engine
+    from kv_lm_eval.engine.reading import Reduce
+    from kv_lm_eval.passages import Passage, Reading
+
+
+class CompressorModel:
+    def __init__(self, model: "str | os.PathLike[str] | Engine", device: str | None = None, dtype: str | None = None):
+        self.device, self.dtype = device, dtype
+        if isinstance(model, str | os.PathLike):
+            self.name = os.fspath(model)
+        else:
+            self.name, self.config, self.tokenizer = model.model.name_or_path, model.model.config, model.tokenizer
+            self.engine = model
+
+    @cached_property
+    def config(self) -> Any:
+        from kv_lm_eval.engine.loading import load_config
+
+        return load_config(self.name)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from kv_lm_eval.engine.loading import load_tokenizer
+
+        return load_tokenizer(self.name)
+
+    @cached_property
+    def checkpoint(self) -> str | None:
+        from kv_lm_eval.engine.fingerprint import checkpoint_identity
+
+        return checkpoint_identity(self.name)
+
+    @property
+    def is_classifier(self) -> bool:
+        return any(name.endswith("ForTokenClassification") for name in self.config.architectures or ())
+
+    @cached_property
+    def engine(self) -> "Engine":
+        from kv_lm_eval.engine import Engine
+
+        if self.is_classifier:
+            raise UnsupportedModelError(f"{self.name} is a token classifier, which only llmlingua-2 can use.")
+        return Engine(self.name, self.tokenizer, device=self.device, dtype=self.dtype)
+
+    @cached_property
+    def classifier(self) -> Any:
+        from transformers import AutoModelForTokenClassification
+
+        from kv_lm_eval.engine.loading import load_model
+
+        return load_model(self.name, self.device, self.dtype, AutoModelForTokenClassification)
+
+    @cached_property
+    def bos(self) -> list[int]:
+        """Empty if the model starts its texts without one."""
+        return [token for token in self.tokenizer.encode("a")[:1] if token == self.tokenizer.bos_token_id]
+
+    @property
+    def layers(self) -> int:
+        return len(self.engine.anatomy.layers)
+
+    @property
+    def room(self) -> int:
+        from kv_lm_eval.engine.reading import position_room
+
+        return position_room(self.engine)
+
+    def encode(self, text: str) -> list[int]:
+        return encode(self.tokenizer, text)["input_ids"]
+
+    def read(
+        self, passages: "Sequence[Passage]", reduce: "Reduce | None" = None, layers: int | None = None
+    ) -> "Iterator[Reading]":
+        from kv_lm_eval.engine.reading import read
+
+        return read(self.engine, passages, reduce, layers)

@@ -1,0 +1,144 @@
+"""Turns compressed files into samples for a reader, at any budget that their scores allow."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from kv_lm_eval.errors import UsageError, unknown_name
+from kv_lm_eval.prompt import CompressorModel, PromptBudget, PromptCompressor, PromptMethod
+from kv_lm_eval.prompt.base import Chunked, Original
+from kv_lm_eval.runs.files import Row
+from longbench.compressed_file import CompressedFile, method_string, short_name, source_fields, with_texts
+from longbench.compression import prompt_methods
+from longbench.prompting import Samples, samples_of
+from longbench.sources import chosen_tasks
+from longbench.suite import Suite
+
+_SUFFIX = "_compressed"
+
+
+@dataclass(frozen=True)
+class Variants:
+    """One task: its whole contexts, and each way of cutting them."""
+
+    original: Samples
+    compressed: list[Samples]
+
+
+def _folder(options: argparse.Namespace) -> Path:
+    present = [path.name.removesuffix(_SUFFIX) for path in sorted(options.output_dir.glob(f"*{_SUFFIX}"))]
+    if not present:
+        raise UsageError(f"{options.output_dir.resolve()} holds no compressed files. Run compress.py first.")
+    if options.compressor is None and len(present) > 1:
+        raise UsageError(f"Give --compressor, one of {', '.join(present)}.")
+    name = present[0] if options.compressor is None else short_name(options.compressor)
+    if name not in present:
+        raise unknown_name("compressor", name, present)
+    return options.output_dir / f"{name}{_SUFFIX}"
+
+
+class CompressedData:
+    def __init__(self, suite: Suite, options: argparse.Namespace) -> None:
+        self.suite, self.options = suite, options
+        methods, self.budgets = prompt_methods(options)
+        self.folder = _folder(options)
+        self.controls = [method for method in methods if not isinstance(method, Chunked)]
+        # Any file has the rows that the controls need.
+        self.methods = [method for method in methods if isinstance(method, Chunked)] or self.controls[:1]
+        if not options.no_baseline:
+            self.controls = list(dict.fromkeys([Original(), *self.controls]))
+        self._model = cache(CompressorModel)
+
+    def _file(self, task: str, method: PromptMethod, budget: PromptBudget) -> CompressedFile:
+        return CompressedFile.of(self.folder, self.suite, task, method, budget)
+
+    def tasks(self) -> list[str]:
+        if self.options.tasks:
+            return chosen_tasks(self.suite, self.options.tasks)
+        found = [task for task in self.suite.tasks if self._file(task, self.methods[0], self.budgets[0]).path.is_file()]
+        if not found:
+            pattern = self._file("<task>", self.methods[0], self.budgets[0]).path
+            raise UsageError(f"There is no {pattern}. Run compress.py with the same options first.")
+        return found
+
+    def variants(self, task: str) -> Variants:
+        compressed: list[Samples] = []
+        sources: list[Row] = []
+        longest: list[str] = []
+        facts: dict[str, Any] = {}
+        for method in self.methods:
+            for file in dict.fromkeys(self._file(task, method, budget) for budget in self.budgets):
+                budgets = [budget for budget in self.budgets if self._file(task, method, budget) == file]
+                settings, keys, rows, texts = self._read(file, method, budgets)
+                if any(ours != theirs for ours, theirs in zip(keys, longest, strict=False)):
+                    raise UsageError(f"{file.path} was made from other data than the other methods' files.")
+                own = {"file": file.path.name, "limited": settings["limited"] or len(keys) < len(settings["rows"])}
+                if len(keys) > len(longest):
+                    longest, sources, facts = keys, rows, own
+                for budget, fields in texts.items():
+                    compressed.append(self._samples(task, rows, fields, own, method, budget, settings))
+        where = str(self.folder / self.suite.name / facts["file"])
+        original = samples_of(self.suite, task, [(where, row) for row in sources], facts)
+        for method in reversed(self.controls):
+            whole = isinstance(method, Original)
+            fields = [{"actual_ratio": 1.0} if whole else {"compressed_prompt": "", "actual_ratio": 0.0}] * len(sources)
+            compressed.insert(0, self._samples(task, sources, fields, facts, method, None, {}))
+        # The last row's classes serve a whole file, so a shorter one takes the longest's.
+        return Variants(
+            original, [replace(each, references=original.references[: len(each.texts)]) for each in compressed]
+        )
+
+    def _read(
+        self, file: CompressedFile, method: PromptMethod, budgets: Sequence[PromptBudget]
+    ) -> tuple[Row, list[str], list[Row], dict[PromptBudget, list[Row]]]:
+        """The file's settings, its rows' keys and source fields, and each budget's text for them."""
+        settings = file.settings({"method": method.describe()})
+        if not settings:
+            raise UsageError(f"There is no {file.path}. Run compress.py with the same options first.")
+        keys, (saved, _) = settings["rows"][: self.options.limit], file.index()
+        if lacking := [number for number, key in enumerate(keys, 1) if key not in saved]:
+            raise UsageError(
+                f"{file.path}: row {lacking[0]} is missing or damaged ({len(lacking)} in all). "
+                "Run compress.py again, which redoes only those."
+            )
+        given = self.options.compressor or ""
+        compressor = PromptCompressor(
+            method, self._model(given if Path(given, "config.json").is_file() and given else settings["model"])
+        )
+        sources, texts = [], {budget: list[Row]() for budget in budgets if isinstance(method, Chunked)}
+        for row in file.rows(saved[key] for key in keys):
+            if not set(map(str, texts)) <= set(row["budgets"]):
+                row = with_texts(row, compressor, compressor.split(row["context"]), budgets)
+            sources.append(source_fields(row))
+            for budget, own in texts.items():
+                found = row["more_budgets"].get(str(budget), row)
+                own.append({name: found[name] for name in ("compressed_prompt", "actual_ratio")})
+        return settings, keys, sources, texts
+
+    def _samples(
+        self,
+        task: str,
+        rows: list[Row],
+        texts: list[Row],
+        facts: Row,
+        method: PromptMethod,
+        budget: PromptBudget | None,
+        settings: Row,
+    ) -> Samples:
+        name, pairs = method.shown_name(), list(zip(rows, texts, strict=True))
+        cut = [(facts["file"], row | {"context": own.get("compressed_prompt", row["context"])}) for row, own in pairs]
+        compression = {
+            "compressor": self.folder.name.removesuffix(_SUFFIX),
+            "method": name,
+            "label": method_string(method, budget),
+            "budget": vars(budget) if budget else {},
+            "parameters": [budget.size, budget.budget_policy, *method.name_parts()] if budget else [],
+            "made_with": {
+                key: settings[key] for key in ("method", "resolved", "checkpoint", "dtype", "size") if key in settings
+            },
+        }
+        fields = [{key: row[key] for key in row if key != "context"} | {"method": name} | own for row, own in pairs]
+        return replace(samples_of(self.suite, task, cut, facts), compression=compression, fields=fields)

@@ -14,10 +14,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from kv_lm_eval import DEFAULT_MODEL, Engine, Request, Setting
 from kv_lm_eval.engine.loading import default_device
 from kv_lm_eval.methods import Compressor
-from kv_lm_eval.methods.checkpoints import default_checkpoint
+from kv_lm_eval.methods.checkpoints import checkpoint_bytes, default_checkpoint
 from kv_lm_eval.methods.registry import registered_methods
+from kv_lm_eval.runs.files import write_bytes
 from kv_lm_eval.suites.calibration import calibrate
-from kv_lm_eval.suites.lst_training import write_checkpoint
 
 
 def setting_for(name: str, length: int) -> Setting:
@@ -44,7 +44,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as os.environ["KV_EVAL_HOME"]:
         for name in ("kvquant", "palu"):
             tensors = calibrate(name, engine, torch.randint(100, 32000, (1, 256)))
-            write_checkpoint(default_checkpoint(name, engine.facts.name), name, engine, tensors, {})
+            write_bytes(default_checkpoint(name, engine.facts.name), checkpoint_bytes(name, engine.facts, tensors, {}))
         repeats = {length: max(2, 5000 // length) for length in map(int, options.lengths.split(","))}
         dense = {length: seconds(engine, "dense", length, 2 * count) for length, count in repeats.items()}
         print(f"{'dense':20}" + "".join(f"{length:8}: {value:6.3f} s" for length, value in dense.items()))

@@ -16,6 +16,21 @@ class IncompleteError(OSError):
     """A run ended with work missing. All that it finished is stored."""
 
 
+class TooLargeError(IncompleteError):
+    """Some requests do not fit in memory even alone. All the others have finished."""
+
+    def __init__(self, requests: dict[int, int], names: Iterable[str] = ()) -> None:
+        """`requests` gives the tokens of each, by its place."""
+        self.requests = requests
+        names = list(names) or [f"request {index}" for index in requests]
+        listed = [f"{name} ({tokens} tokens)" for name, tokens in zip(names, requests.values(), strict=True)]
+        super().__init__(
+            f"Out of memory even alone: {', '.join(listed[:5])}{f' and {len(listed) - 5} more' * bool(listed[5:])}. "
+            "Shorten the prompt (max_length), take a 16-bit dtype, give a method prefill_chunk, or spread the model "
+            "over devices (--device auto, or parallelize=True)."
+        )
+
+
 class UnsupportedModelError(UsageError):
     """The engine cannot run this model exactly."""
 

@@ -16,7 +16,7 @@ from kv_lm_eval.errors import UsageError
 from kv_lm_eval.prompt import PromptBudget, PromptCompressor, PromptMethod
 from kv_lm_eval.prompt.base import Chunked, Pruner
 from kv_lm_eval.prompt.context import Context
-from kv_lm_eval.runs.files import Row, append_line, checked_row, file_name, parse_json, replacing, write_json
+from kv_lm_eval.runs.files import Row, append_line, file_name, parse_json, read_json, replacing, write_json
 from longbench.suite import Suite
 
 FORMAT = 1
@@ -94,7 +94,7 @@ class CompressedFile:
         if not self.settings_path.is_file():
             raise UsageError(f"{self.settings_path} is missing, so the settings of its rows are unknown. {remedy}")
         where = str(self.settings_path)
-        saved = checked_row(parse_json(self.settings_path.read_bytes(), where), _SETTINGS, where)
+        saved = read_json(self.settings_path, _SETTINGS)
         if saved["format"] > FORMAT:
             raise UsageError(f"{where} has format {saved['format']}, and this release reads up to {FORMAT}.")
         for name, value in json.loads(json.dumps(expected)).items():

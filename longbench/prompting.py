@@ -1,7 +1,10 @@
 """Turns a task's rows into prompts, as the official scripts do."""
 
+import os
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from kv_lm_eval.errors import UsageError
@@ -81,13 +84,12 @@ class Prompting:
         if limit and self.max_length and self.max_length > limit:
             raise UsageError(f"--max_length {self.max_length} exceeds the model's {limit} positions.")
         max_length = self.max_length or official_max_length(self.suite, limit)
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:  # tokenizers let go of the interpreter's lock
+            fit = partial(self._fit, samples.task, max_length=max_length, new_tokens=new_tokens)
+            fitted = [*map(fit, samples.texts[:1]), *pool.map(fit, samples.texts[1:])]  # its first call configures it
         prompts = [
-            replace(
-                self._fit(samples.task, text, max_length, new_tokens),
-                reference=reference,
-                evidence=reference.get("answers", ()),
-            )
-            for text, reference in zip(samples.texts, samples.references, strict=True)
+            replace(prompt, reference=reference, evidence=reference.get("answers", ()))
+            for prompt, reference in zip(fitted, samples.references, strict=True)
         ]
         own = self.suite.generation_options(samples.task, self.tokenizer, self.eos)
         return Task(

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from kv_lm_eval.errors import MissingDataError, UsageError
-from kv_lm_eval.runs.files import Row, checked_row, find_data, parse_json, read_jsonl
+from kv_lm_eval.runs.files import Row, checked_row, find_data, read_json, read_jsonl
 from kv_lm_eval.suites.options import chosen_names
 from longbench.suite import Suite
 
@@ -54,8 +54,8 @@ def find_sources(suite: Suite, given: Sequence[str] | None, data_dir: Path | Non
 
 
 def read_rows(suite: Suite, source: Source, limit: int | None = None) -> Iterator[tuple[str, Row]]:
-    if source.name.endswith(".json"):
-        rows = parse_json(source.read_bytes(), str(source))
+    if isinstance(source, Path) and source.suffix == ".json":
+        rows = read_json(source)
         if not isinstance(rows, list):
             raise UsageError(f"{source} should hold a list of rows.")
         for number, row in enumerate(rows[:limit], 1):

@@ -11,6 +11,7 @@ from kv_lm_eval.runs.benchmark import Protocol
 from kv_lm_eval.runs.essays import load_essays
 from kv_lm_eval.runs.files import digest, read_text
 from kv_lm_eval.runs.prompts import Task, Text
+from kv_lm_eval.sizes import check_generated
 from kv_lm_eval.suites import options as shared
 from kv_lm_eval.validation import Bound, PositiveInt
 from niah.haystack import Haystack
@@ -55,7 +56,9 @@ def _needles(options: argparse.Namespace) -> dict[str, Needle]:
 
 def _tasks(session: "Session", lengths: Sequence[int] | None, depths: Sequence[float], trials: int) -> list[Task]:
     options = session.options
-    needles, prose = _needles(options), load_essays(options.haystack)
+    needles = _needles(options)
+    check_generated(len(needles) * len(depths) * trials, list(lengths or LENGTHS))
+    prose = load_essays(options.haystack)
     haystack = Haystack(prose.text, session.engine.tokenizer)
     grid = Grid(haystack, sorted(depths), trials, options.seed, options.question == "seen")
     source: dict[str, object] = {"haystack": prose.label, "checksum": digest(prose.text)}
@@ -70,7 +73,7 @@ def sweep(parser: argparse.ArgumentParser) -> None:
         from kv_lm_eval.suites.session import Session
 
         session = Session(options)
-        trials = min(options.num_trials, options.limit or options.num_trials)
+        trials = shared.limited(options, options.num_trials)
         tasks = _tasks(session, options.context_lengths, options.depth_percents, trials)
         shown, departures = shared.question_protocol(options)
         own = [

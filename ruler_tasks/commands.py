@@ -11,6 +11,7 @@ from kv_lm_eval.errors import UsageError
 from kv_lm_eval.runs.benchmark import Protocol
 from kv_lm_eval.runs.files import digest
 from kv_lm_eval.runs.prompts import Task, Text
+from kv_lm_eval.sizes import check_generated
 from kv_lm_eval.suites import options as shared
 from kv_lm_eval.validation import Bound, PositiveInt
 from ruler_tasks.corpora import Corpora
@@ -56,13 +57,15 @@ class _Source:
     """Loads every corpus at once, so that a missing one shows before any work."""
 
     def __init__(self, options: argparse.Namespace) -> None:
+        count = len(_tasks(options)) * shared.limited(options, options.num_samples)
+        check_generated(count, options.context_lengths or list(LENGTHS))
         self.options, self.corpora = options, Corpora(options.data_dir, options.sentence_splitter)
         self.substitutes = {task: GENERATORS[task].substitutes(self.corpora) for task in _tasks(options)}
         for text in sorted({text for texts in self.substitutes.values() for text in texts}):
             logger.warning("Not official: %s.", text)
 
     def samples(self, tokenizer: Any, lengths: Sequence[int]) -> Iterator[TaskRows]:
-        counter, count = TokenCounter(tokenizer), min(self.options.num_samples, self.options.limit or MAX_LENGTH)
+        counter, count = TokenCounter(tokenizer), shared.limited(self.options, self.options.num_samples)
         fingerprint = _fingerprint(tokenizer)
         for length in lengths:
             for task, substitutes in self.substitutes.items():
@@ -115,9 +118,9 @@ def generate(parser: argparse.ArgumentParser) -> None:
 
     def run(options: argparse.Namespace) -> None:
         source = _Source(options)
-        from transformers import AutoTokenizer
+        from kv_lm_eval.engine.loading import load_tokenizer
 
-        tokenizer = AutoTokenizer.from_pretrained(shared.model_name(options), trust_remote_code=False)
+        tokenizer = load_tokenizer(shared.model_name(options))
         for samples in source.samples(tokenizer, sorted(options.context_lengths or LENGTHS)):
             print(write_samples(options.output_dir, samples), flush=True)
 

@@ -10,7 +10,7 @@ from typing import Any
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.runs.downloads import download_dataset_file, download_url
 from kv_lm_eval.runs.essays import Prose, load_essays
-from kv_lm_eval.runs.files import find_data, parse_json
+from kv_lm_eval.runs.files import find_data, read_json
 
 # The addresses in NVIDIA's download scripts.
 SQUAD_URL = "https://rajpurkar.github.io/SQuAD-explorer/dataset/dev-v2.0.json"
@@ -71,7 +71,7 @@ class Corpora:
 
     def _load(self, title: str, names: Sequence[str], download: Callable[[], Path], parse: Callable[[Any], Any]) -> Any:
         path = download() if self.data_dir is None else find_data(self.data_dir, names, title)
-        content = parse_json(path.read_bytes(), str(path))
+        content = read_json(path)
         try:
             return parse(content)
         except (KeyError, TypeError, ValueError, AttributeError) as error:

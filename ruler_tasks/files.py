@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from kv_lm_eval.errors import UsageError
-from kv_lm_eval.runs.files import Row, checked_row, parse_json, read_jsonl, write_json, write_jsonl
+from kv_lm_eval.runs.files import Row, checked_row, read_json, read_jsonl, write_json, write_jsonl
 from kv_lm_eval.runs.predictions import PredictionFolder
 from ruler_tasks.generators import GENERATORS
 from ruler_tasks.scoring import RULER, task_name
@@ -52,7 +52,7 @@ def read_samples(root: Path, limit: int | None) -> list[TaskRows]:
         task, length = path.parent.name, int(folder.name) if folder else 2 ** (longest - 1).bit_length()
         if (task, length) in found:
             raise UsageError(f"{root} holds {task} at length {length} twice. Give a folder with one set of samples.")
-        facts = parse_json(source.read_bytes(), str(source)) if source.is_file() else {"substitutes": []}
+        facts = read_json(source) if source.is_file() else {"substitutes": []}
         found[task, length] = TaskRows(
             task,
             length,

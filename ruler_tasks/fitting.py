@@ -9,11 +9,12 @@ from typing import Any
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.runs.files import Row
 from kv_lm_eval.runs.prompts import Text
+from kv_lm_eval.sizes import LIMITS
 from ruler_tasks.corpora import Corpora
 from ruler_tasks.counting import TokenCounter
 from ruler_tasks.generators import GENERATORS, Needles, Sample, Setup
 
-MAX_LENGTH = 2**22
+MAX_LENGTH = LIMITS["tokens in a generated sample"]
 _FILL = 0.9
 
 

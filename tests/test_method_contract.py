@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 from kv_lm_eval import Request, Setting
 from kv_lm_eval.methods import registered_methods
+from kv_lm_eval.methods.checkpoints import checkpoint_bytes
+from kv_lm_eval.runs.files import write_bytes
 from kv_lm_eval.suites.calibration import calibrate
 from kv_lm_eval.suites.contract import CHECKS, Subject, masked_logprobs, tokens
-from kv_lm_eval.suites.lst_training import write_checkpoint
 
 SUBJECTS = [name + ":untrained=true" * (name == "lst") for name in registered_methods()]
 SUBJECTS += ["simcalkv:bias=logit", "adakv:scorer=compactor", "adakv:scorer=pyramidkv+beta=2"]
@@ -20,7 +21,12 @@ def subject(request, tmp_path_factory):
     subject, path = Subject(request.param), tmp_path_factory.mktemp("calibration") / "checkpoint"
     if request.param in ("kvquant", "palu"):
         windows = torch.tensor([tokens(200), tokens(200, 1)])
-        write_checkpoint(path, request.param, subject.engine, calibrate(request.param, subject.engine, windows), {})
+        write_bytes(
+            path,
+            checkpoint_bytes(
+                request.param, subject.engine.facts, calibrate(request.param, subject.engine, windows), {}
+            ),
+        )
     return (
         Subject(f"{request.param}:checkpoint={path}" + ":uniform=true" * (request.param == "palu"))
         if path.exists()

@@ -1,13 +1,16 @@
 """Each architecture is exact, or refused by name."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from tiny import ARCHITECTURES, masked_generation, stock_generation, tiny_model
+from tiny import ARCHITECTURES, HYBRIDS, eager_attention, masked_generation, stock_generation, tiny_model
 from transformers import AutoModelForCausalLM, Gemma3Config
 
 from kv_lm_eval import Engine, Request
+from kv_lm_eval.engine.observing import observe
 from kv_lm_eval.errors import UnsupportedModelError, UsageError
-from kv_lm_eval.suites.contract import close, masked_logprobs, stock_logprobs, tokens
+from kv_lm_eval.suites.contract import byte_tokenizer, close, masked_logprobs, stock_logprobs, tokens
 
 pytestmark = pytest.mark.any_transformers
 
@@ -35,6 +38,63 @@ def test_eviction_equals_a_masked_dense_run(each, setting):
     assert score.cache.kept < score.cache.seen
     close(score.token_logprobs, masked_logprobs(each.model, kept, request.context, request.tail))
     assert answer.tokens == masked_generation(each.model, kept, request.context, request.tail, 14)
+
+
+@pytest.mark.parametrize("name", [*HYBRIDS, "gpt_oss"])
+def test_recurrent_states_and_sinks_follow_every_path(name):
+    model = tiny_model(name)
+    engine, tails = Engine(model, max_rows=3), [tokens(6), [*tokens(6)[:3], 9, 9], tokens(6)[:2], tokens(3, 1)]
+    requests = [Request(context, tail) for context in (tokens(40), tokens(40, 1), tokens(2)) for tail in tails]
+    for request, (dense, _) in zip(requests, engine.score(requests, ["dense", "tova:ratio=4"]), strict=True):
+        close(dense.token_logprobs, stock_logprobs(model, request.context, request.tail))
+    options = {"max_new_tokens": 9, "eos_token_id": list(range(40))}
+    for request, answers in zip(
+        requests, engine.generate(requests, ["dense", "h2o:budget=99:online=true"], **options), strict=True
+    ):
+        expected = stock_generation(model, request.context + request.tail, **options)
+        assert [answer.tokens for answer in answers] == [expected] * 2
+    # Fed a chunk at a time, the second chunk reads a cut cache, just as a tail does.
+    [[chunked]] = engine.score([Request(tokens(41), [7], scored_context=20)], ["h2o:budget=10:prefill_chunk=20"])
+    [[once]] = engine.score([Request(tokens(41)[:21], tokens(41)[21:])], ["h2o:budget=10"])
+    close(chunked.token_logprobs[:20], once.token_logprobs)
+
+
+def test_a_mixer_that_takes_its_state_one_token_at_a_time_gives_the_same():
+    engine, request = Engine(tiny_model("falcon_h1")), Request(tokens(30), tokens(9))
+    [[whole]] = engine.score([request], ["snapkv:ratio=2"])
+    engine.anatomy = replace(engine.anatomy, recurrence=replace(engine.anatomy.recurrence, continues=False))
+    close(engine.score([request], ["snapkv:ratio=2"])[0][0].token_logprobs, whole.token_logprobs)
+
+
+def test_a_hybrids_bytes_hold_its_state_and_what_cannot_fork_it_is_refused():
+    engine = Engine(tiny_model("lfm2"))
+    size = engine.score([Request(tokens(41), [5])], ["streaming:ratio=4"])[0][0].cache
+    entry, state = 2 * 2 * 8 * 4, 2 * 64 * 3 * 4
+    assert (size.kept, size.bytes, size.dense_bytes) == (10, 10 * entry + state, 40 * entry + state)
+    with pytest.raises(UnsupportedModelError, match="recurrent layers"):
+        engine.score([Request(tokens(41), [5])], ["kvzip:ratio=4"])
+
+
+def test_attention_statistics_leave_the_sinks_their_share():
+    model, seen = tiny_model("gpt_oss"), []
+    observe(Engine(model), tokens(30), lambda layer: seen.append(layer.attention()[0]))
+    close(seen[0], eager_attention(model, tokens(30))[1].sum(1))
+
+
+@pytest.mark.parametrize("name", ["llama", "lfm2"])
+def test_a_lora_adapter_runs_loaded_or_from_its_folder(name, tmp_path):
+    peft = pytest.importorskip("peft")
+    tiny_model(name).save_pretrained(tmp_path / "base")
+    byte_tokenizer().save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
+    base = AutoModelForCausalLM.from_pretrained(tmp_path / "base", attn_implementation="eager")
+    model, request = peft.get_peft_model(base, config).eval(), Request(tokens(40), tokens(5))
+    model.save_pretrained(tmp_path / "adapter")
+    assert stock_logprobs(model, tokens(40), tokens(5)) != stock_logprobs(tiny_model(name), tokens(40), tokens(5))
+    for engine in (Engine(model), Engine(tmp_path / "adapter", device="cpu")):
+        [[kept]] = engine.kept_positions([request], ["snapkv:ratio=4"])
+        [[score]] = engine.score([request], ["snapkv:ratio=4"])
+        close(score.token_logprobs, masked_logprobs(model, kept, tokens(40), tokens(5)))
 
 
 def test_with_mixed_layers_only_full_ones_are_cut_and_counted():
@@ -72,8 +132,6 @@ def test_the_text_model_of_multimodal_gemma3_runs():
     [
         ("bloom", {}),
         ("mpt", {}),
-        ("gpt_oss", {"num_local_experts": 4, "intermediate_size": 32, "num_key_value_heads": 2}),
-        ("lfm2", {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention", "conv"]}),
         ("llama4_text", {"num_local_experts": 2, "intermediate_size": 32, "intermediate_size_mlp": 32}),
         ("deepseek_v3", {"intermediate_size": 32, "num_key_value_heads": 8, "q_lora_rank": 8, "kv_lora_rank": 8}),
         ("mamba", {}),

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from kv_lm_eval import Engine, Request, Setting
-from kv_lm_eval.engine import api
+from kv_lm_eval.engine import dispatch
 from kv_lm_eval.engine.kernels import AttentionRule, choose_backend
 from kv_lm_eval.errors import UnsupportedModelError
 from kv_lm_eval.methods import Layer
@@ -20,14 +20,14 @@ pytestmark = pytest.mark.any_transformers
 @pytest.fixture
 def caches(monkeypatch):
     """The caches that the engine builds."""
-    built, prefill = [], api.prefill
+    built, prefill = [], dispatch.prefill
 
     def keep(*arguments):
         prefilled = prefill(*arguments)
         built.append(prefilled.cache)
         return prefilled
 
-    monkeypatch.setattr(api, "prefill", keep)
+    monkeypatch.setattr(dispatch, "prefill", keep)
     return built
 
 

@@ -12,15 +12,16 @@ from kv_lm_eval import Engine, Request, Setting
 from kv_lm_eval.cli import main
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods import kivi, kvquant, minicache, palu
+from kv_lm_eval.methods.checkpoints import checkpoint_bytes
+from kv_lm_eval.runs.files import write_bytes
 from kv_lm_eval.suites.calibration import calibrate
 from kv_lm_eval.suites.contract import close, stock_logprobs, tokens
-from kv_lm_eval.suites.lst_training import write_checkpoint
 
 WINDOWS = torch.tensor([tokens(300, seed) for seed in range(3)])
 
 
 def calibrated(name, engine, folder, **parameters):
-    write_checkpoint(folder / name, name, engine, calibrate(name, engine, WINDOWS), {})
+    write_bytes(folder / name, checkpoint_bytes(name, engine.facts, calibrate(name, engine, WINDOWS), {}))
     return Setting.create(name, checkpoint=folder / name, **parameters)
 
 

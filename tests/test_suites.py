@@ -13,7 +13,7 @@ from tiny import stock_generation
 
 from kv_lm_eval import Engine
 from kv_lm_eval.cli import main
-from kv_lm_eval.engine import api
+from kv_lm_eval.engine import api, decoding, dispatch
 from kv_lm_eval.harness.model import KVCompressedLM
 from kv_lm_eval.suites import evaluator, sweep_file
 from kv_lm_eval.suites.contract import byte_tokenizer
@@ -186,7 +186,7 @@ def test_rouge_is_unstemmed():
 
 
 def test_efficiency_times_each_cell_alone_and_goes_on_after_running_out_of_memory(folder, tmp_path, monkeypatch):
-    batches, prefill = [], api.prefill
+    batches, prefill = [], decoding.prefill
 
     def limited(runtime, batch):
         batches.append((len(batch), {len(job.variants) for job in batch}))
@@ -194,7 +194,8 @@ def test_efficiency_times_each_cell_alone_and_goes_on_after_running_out_of_memor
             raise torch.OutOfMemoryError
         return prefill(runtime, batch)
 
-    monkeypatch.setattr(api, "prefill", limited)
+    for module in (decoding, dispatch):
+        monkeypatch.setattr(module, "prefill", limited)
     sizes = [
         "--context_lengths",
         "101,200",

@@ -12,8 +12,9 @@ from tiny import tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kv_lm_eval import Engine, Request, Setting
-from kv_lm_eval.engine import memories
+from kv_lm_eval.engine import decoding
 from kv_lm_eval.engine.kernels import AttentionRule, choose_backend
+from kv_lm_eval.engine.runtime import Runtime
 from kv_lm_eval.errors import UnsupportedModelError
 from kv_lm_eval.suites.contract import close, tokens
 
@@ -21,6 +22,7 @@ triton_backend = pytest.importorskip("kv_lm_eval.engine.kernels.triton_backend")
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 RULES = [AttentionRule(0.3), AttentionRule(0.3, softcap=1.5), AttentionRule(0.3, window=70)]
+RULES += [AttentionRule(0.3, sinks=torch.arange(6.0, device=DEVICE))]
 
 
 def random_qkv(dtype):
@@ -45,10 +47,12 @@ def test_prefill_with_a_softcap_or_window(rule):
     close(ours, reference)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2", "mistral-sliding"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "mistral-sliding", "gpt_oss"])
 def test_the_whole_engine(name, monkeypatch):
     monkeypatch.setattr(triton_backend, "_PART_LENGTHS", (32, 32))  # so that these short runs are split too
-    model = tiny_model(name, num_hidden_layers=2, **({"layer_types": None} if name == "gemma2" else {})).to(DEVICE)
+    model = tiny_model(
+        name, num_hidden_layers=2, **({"layer_types": None} if name in ("gemma2", "gpt_oss") else {})
+    ).to(DEVICE)
     settings = ["dense", "pyramidkv:budget=1", Setting(Lopsided(), budget=9), "keepkv:budget=9"]
     requests = [Request(tokens(80), tokens(11)), Request(tokens(80), [*tokens(11)[:4], 7, 8]), Request([5], [6])]
     ours, reference = Engine(model, backend="triton"), Engine(model, backend="pytorch")
@@ -91,9 +95,8 @@ def test_a_decode_step_can_be_replayed_as_a_graph(monkeypatch):
 
         return run
 
-    runtime = memories.Runtime
-    monkeypatch.setattr("kv_lm_eval.engine.api.Runtime", lambda *parts: runtime(*parts[:-1], graphs=True))
-    monkeypatch.setattr(memories, "GraphedStep", recorded)
+    monkeypatch.setattr("kv_lm_eval.engine.api.Runtime", lambda *parts: Runtime(*parts[:-1], graphs=True))
+    monkeypatch.setattr(decoding, "GraphedStep", recorded)
     engine = Engine(tiny_model("llama", num_hidden_layers=1).to(DEVICE), backend="triton")
     engine.generate([Request(tokens(20))], ["dense", "tova:ratio=2"], max_new_tokens=8, eos_token_id=[])
     assert traces == [traces[0]] * 8

@@ -22,7 +22,19 @@ _SIZES = {
 _GROUPED = {"num_key_value_heads": 2, "intermediate_size": 96}
 _MIXED = {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"], "sliding_window": 8}
 _GEMMA = _GROUPED | _MIXED | {"head_dim": 16, "query_pre_attn_scalar": 24}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+_DELTA = _GROUPED | {f"linear_{name}_head_dim": 8 for name in ("key", "value")} | {"head_dim": 16}
+_DELTA |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_MAMBA = {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 16}
+HYBRIDS = {
+    "lfm2": ("lfm2", _GROUPED | {"layer_types": ["conv", "full_attention", "conv"]}),
+    "qwen3_next": ("qwen3_next", _DELTA | _EXPERTS | {"num_experts": 4}),
+    "falcon_h1": ("falcon_h1", _GROUPED | _MAMBA),
+}
 ARCHITECTURES = {
+    **HYBRIDS,
+    "gpt_oss": ("gpt_oss", _GROUPED | _MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}),
     "llama": ("llama", _GROUPED),
     "mistral": ("mistral", _GROUPED | {"sliding_window": None}),
     "mistral-sliding": ("mistral", _GROUPED | {"sliding_window": 24}),

@@ -1,14 +1,17 @@
 """What the engine knows about a model, and what a setting keeps of a context in it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 
+from kv_lm_eval.engine.recurrence import Recurrence
 from kv_lm_eval.engine.results import CacheSize
-from kv_lm_eval.errors import UsageError
+from kv_lm_eval.errors import UnsupportedModelError, UsageError
 from kv_lm_eval.methods import Budget, Setting
+from kv_lm_eval.methods.kvzip import KVzip
+from kv_lm_eval.methods.palu import Palu
 from kv_lm_eval.methods.rotation import Rotation
 
 POSITION_DTYPE = torch.int32
@@ -59,6 +62,7 @@ class Anatomy:
     max_length: int | None  # positions the model may be given
     rope_switch: int | None  # LongRoPE: a pass with more positions than this uses other frequencies
     plain_head: bool = False  # logits are the head's output as it is
+    recurrence: Recurrence = field(default_factory=Recurrence)  # `layers` are only the attention layers
 
     @cached_property
     def compressed(self) -> list[int]:
@@ -73,12 +77,18 @@ class Anatomy:
     def cut_layers(self, setting: Setting) -> list[int]:
         return [index for index in self.compressed if index not in getattr(setting.method, "skip_layers", ())]
 
+    def refuse_recurrence(self, what: object) -> None:
+        if self.recurrence:
+            raise UnsupportedModelError(f"{what} does not run on a model with recurrent layers.")
+
     def check(self, setting: Setting) -> None:
         method, cut = setting.method, [self.layers[index] for index in self.cut_layers(setting)]
         if max(getattr(method, "skip_layers", ()), default=0) >= len(self.layers) or not cut:
             raise UsageError(
                 f"{setting}: skip_layers must lie below the model's {len(self.layers)}, and leave one to cut."
             )
+        if isinstance(method, KVzip | Palu):
+            self.refuse_recurrence(setting)
         if getattr(method, "rerotate", False) and not all(layer.rotation for layer in cut):
             raise UsageError(f"{setting}: rerotate needs RoPE whose frequencies do not change with length.")
         if getattr(method, "recompresses", False) and any(layer.window for layer in cut) and setting.cuts_while_feeding:
@@ -104,7 +114,9 @@ class Anatomy:
         return Allotment(tuple(budgets), tuple(lengths), shrunk)
 
     def bytes_for(self, lengths: Sequence[float]) -> int:
-        return sum(round(length * layer.token_bytes) for length, layer in zip(lengths, self.layers, strict=True))
+        """Of a cache with these entries per KV head, and with any recurrent state."""
+        entries = (round(length * layer.token_bytes) for length, layer in zip(lengths, self.layers, strict=True))
+        return sum(entries) + self.recurrence.state_bytes
 
     def stream_bytes(self, setting: Setting, length: int) -> int:
         """The most that an online row's private cache holds while it grows to `length` tokens."""

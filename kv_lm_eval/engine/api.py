@@ -1,24 +1,26 @@
 """The engine's public face."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 
 from kv_lm_eval import DEFAULT_MODEL
-from kv_lm_eval.engine.batching import plan_batches, share_contexts
-from kv_lm_eval.engine.decoding import generate_batch
+from kv_lm_eval.engine.batching import share_contexts, share_prefixes
+from kv_lm_eval.engine.decoding import Decoder
+from kv_lm_eval.engine.dispatch import Call, batch_by_batch
 from kv_lm_eval.engine.examination import Probe, examine, refusing_by_name
 from kv_lm_eval.engine.fingerprint import model_facts
+from kv_lm_eval.engine.fusion import Fusion
 from kv_lm_eval.engine.kernels import choose_backend
 from kv_lm_eval.engine.kernels.verification import verify_backend
 from kv_lm_eval.engine.limits import plan_limits
 from kv_lm_eval.engine.loading import load_model, load_tokenizer
 from kv_lm_eval.engine.options import Options
-from kv_lm_eval.engine.prefill import Fork, Prefilled, prefill
+from kv_lm_eval.engine.prefill import Fork, Prefilled
 from kv_lm_eval.engine.projections import projection_of, projections
 from kv_lm_eval.engine.requests import Encoded, Request, encode
 from kv_lm_eval.engine.results import Generation, Score
@@ -28,6 +30,7 @@ from kv_lm_eval.engine.scoring import compare_batch, score_batch
 from kv_lm_eval.engine.stopping import Stopping
 from kv_lm_eval.errors import UnsupportedModelError, UsageError
 from kv_lm_eval.methods import DENSE, ModelFacts, Setting
+from kv_lm_eval.methods.kvzip import KVzip
 
 T = TypeVar("T")
 Requests = Sequence[Request | str]
@@ -40,7 +43,7 @@ class Engine:
     `model` is a hub id, a folder, or a loaded model, which is left as it was found; `device` and `dtype` apply only
     when the engine loads it. `max_length` replaces the position limit in the model's config. Batches are sized from
     free memory, unless `max_rows` or `max_cache_bytes` caps them. `one_batch` runs each call as a single batch, for
-    timing, whether it fits or not.
+    timing, whether it fits or not. `fuse` compiles the layers; by default a GPU does once a job is long enough.
     """
 
     def __init__(
@@ -56,6 +59,7 @@ class Engine:
         max_cache_bytes: int | None = None,
         one_batch: bool = False,
         backend: str = "auto",
+        fuse: bool | None = None,
     ) -> None:
         for name, limit in {"max_length": max_length, "max_rows": max_rows, "max_cache_bytes": max_cache_bytes}.items():
             if limit is not None and limit < 1:
@@ -71,13 +75,13 @@ class Engine:
         self._autocast, self._max_rows, self._max_cache_bytes = autocast, max_rows, max_cache_bytes
         self._one_batch = one_batch
         with refusing_by_name(model), self._inference():
-            probe = Probe.run(model)
-            self.anatomy = examine(model, probe, max_length)
+            self._probe = Probe.run(model)
+            self.anatomy = examine(model, self._probe, max_length)
         self._backend = choose_backend(backend, self.anatomy.devices)
         with refusing_by_name(model):
             verify_backend(self._backend, self.anatomy)
-            trial = self._run(self._encode(probe.requests), [DENSE], score_batch, None, None, 0)
-            probe.compare([scores[0].token_logprobs for scores in trial])
+            self._check()
+        self._fusion = Fusion(model, self.anatomy, fuse)
 
     def score(
         self,
@@ -97,7 +101,8 @@ class Engine:
             if len(request.fed) < 2:
                 raise UsageError(f"Request {index} has no tail to score.")
             self._check_length(index, request, len(request) - 1, [*parsed, *[DENSE] * compare])
-        return self._run(encoded, parsed, compare_batch if compare else score_batch, None, on_result, seed)
+        work = batch_by_batch(compare_batch if compare else score_batch)
+        return self._run(encoded, Call(work, parsed, compare=compare), on_result, seed)
 
     def generate(
         self,
@@ -118,10 +123,8 @@ class Engine:
             self._check_length(index, request, positions, parsed)
             self.check_rope_switch(len(request), resolved.max_new_tokens)
 
-        def generate(runtime: Runtime, prefilled: Prefilled) -> Iterator[tuple[int, Fork, Generation]]:
-            return generate_batch(runtime, prefilled, resolved, stopping)
-
-        return self._run(encoded, parsed, generate, resolved.max_new_tokens, on_result, resolved.seed)
+        call = Call(lambda batches: Decoder(resolved, stopping).generate(batches), parsed, resolved.max_new_tokens)
+        return self._run(encoded, call, on_result, resolved.seed)
 
     def kept_positions(
         self, requests: Requests, settings: Settings, seed: int = 0
@@ -136,7 +139,7 @@ class Engine:
         encoded, parsed = self._encode(requests), self.resolve_settings(settings)
         for index, request in enumerate(encoded):
             self._check_length(index, request, len(request.prefilled), parsed)
-        return self._run(encoded, parsed, look, 0, None, seed)
+        return self._run(encoded, Call(batch_by_batch(look), parsed, 0), None, seed)
 
     def check_rope_switch(self, length: int, new_tokens: int) -> None:
         switch = self.anatomy.rope_switch
@@ -201,35 +204,43 @@ class Engine:
         if self._one_batch:
             limits = limits.without_batch_limits()
         homes = {weight.device for weight in weights}
-        graphs = self._backend.capturable and len(homes) == 1 and homes.pop().type == "cuda"
-        routed = RoutedModel(model, len(anatomy.layers), plain_head=anatomy.plain_head)
+        # A graph's step must be safe to run twice, which one that moves a recurrent state on is not.
+        graphs = self._backend.capturable and len(homes) == 1 and homes.pop().type == "cuda" and not anatomy.recurrence
+        routed = RoutedModel(model, len(anatomy.layers), None, anatomy.plain_head, anatomy.recurrence)
         with self._inference(), using_attention(model, IMPLEMENTATION):
             yield Runtime(routed, anatomy, self._backend, limits, self.tokenizer, graphs)
 
+    def _check(self) -> None:
+        encoded = self._encode(self._probe.requests)
+        trial = dict(self._results(encoded, Call(batch_by_batch(score_batch), [DENSE]), 0, split=False))
+        self._probe.compare([trial[index, 0].token_logprobs for index in range(len(encoded))])
+
+    def _results(
+        self, requests: list[Encoded], call: Call, seed: int, split: bool
+    ) -> Generator[tuple[tuple[int, int], Any], None, None]:
+        stochastic = any(setting.method.stochastic for setting in call.settings)
+        unfed = int(call.new_tokens is None)
+        contexts = share_contexts(requests, self.anatomy.rope_switch, unfed, seed if stochastic else None)
+        with self.running(max(map(len, requests), default=0)) as runtime:
+            shared = contexts if self.anatomy.recurrence or self._one_batch else share_prefixes(contexts)
+            for index, column, result in call.results(runtime, shared, split):
+                yield (index, column), result
+
     def _run(
-        self,
-        requests: list[Encoded],
-        settings: list[Setting],
-        finish: Callable[[Runtime, Prefilled], Iterator[tuple[int, Fork, T]]],
-        new_tokens: int | None,
-        on_result: Callable[[int, int, T], None] | None,
-        seed: int,
+        self, requests: list[Encoded], call: Call, on_result: Callable[[int, int, T], None] | None, seed: int
     ) -> list[list[T]]:
-        if not settings:
-            return [[] for _ in requests]
-        compare = finish is compare_batch
-        anatomy = self.anatomy
-        stochastic = any(setting.method.stochastic for setting in settings)
-        contexts = share_contexts(requests, anatomy.rope_switch, int(new_tokens is None), seed if stochastic else None)
-        results: list[list[Any]] = [[None] * len(settings) for _ in requests]
-        with self.running(max(map(len, requests), default=0)) as short_rope:
-            every = [*settings, *[DENSE] * compare]
-            for batch in plan_batches(contexts, every, anatomy, short_rope.limits, new_tokens, compare):
-                runtime = short_rope.with_long_rope() if batch[0].context.long_rope else short_rope
-                for index, fork, result in finish(runtime, prefill(runtime, batch)):
-                    for column in fork.variant.columns:
-                        if column < len(settings) and results[index][column] is None:
-                            results[index][column] = result
-                            if on_result:
-                                on_result(index, column, result)
+        results: list[list[Any]] = [[None] * len(call.settings) for _ in requests]
+        if not call.settings:
+            return results
+        hooked = any(projection_of(setting) or isinstance(setting.method, KVzip) for setting in call.settings)
+        tokens = sum(map(len, {request.prefilled for request in requests}))
+        fused = not hooked and self._fusion.repays(tokens, self._check)
+        with (
+            self._fusion.applied() if fused else nullcontext(),
+            closing(self._results(requests, call, seed, split=not self._one_batch)) as found,
+        ):
+            for (index, column), result in found:
+                results[index][column] = result
+                if on_result:
+                    on_result(index, column, result)
         return results

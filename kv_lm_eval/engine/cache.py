@@ -61,6 +61,15 @@ class LayerCache:
         if entries.lengths is not None:
             self.lengths[forks.start : forks.stop] = entries.lengths.cpu()
 
+    def keep(self, forks: Sequence[int]) -> None:
+        regions = [self._region(range(fork, fork + 1)) for fork in forks]
+        for name in ("keys", "values", "positions", "totals", "bias"):
+            if (store := getattr(self, name)) is not None:
+                setattr(self, name, torch.cat([store[region] for region in regions]))
+        self.offsets = list(accumulate((region.stop - region.start for region in regions), initial=0))
+        self.lengths = self.lengths[list(forks)]
+        vars(self).pop("run_table", None)
+
     @cached_property
     def run_table(self) -> tuple[Tensor, Tensor]:
         """Each run's start and length, (forks, KV heads) on the layer's device. Valid once all forks are written."""
@@ -94,6 +103,13 @@ class Cache:
         self.layers = [
             LayerCache(layer, budgets) for layer, budgets in zip(anatomy.layers, zip(*shapes, strict=True), strict=True)
         ]
+        self.states = anatomy.recurrence.zeros(len(shapes))
+
+    def keep(self, forks: Sequence[int]) -> None:
+        """Frees all other forks, a layer at a time, and numbers these from 0."""
+        self.shapes, self.states = [self.shapes[fork] for fork in forks], self.states.take(forks)
+        for layer in self.layers:
+            layer.keep(forks)
 
     def size(self, fork: int, length: int, shrunk: bool) -> CacheSize:
         """Measures a fork of a context of `length` tokens."""

@@ -1,76 +1,158 @@
-"""Generates from the forks of a prefilled batch, all rows in step."""
+"""Generates from the forks of prefilled batches. As rows finish, the next batch joins those that are left."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from kv_lm_eval.engine.batching import Job
+from kv_lm_eval.engine.graphs import GraphedStep
 from kv_lm_eval.engine.memories import Memory, SlotMemory, StreamMemory
 from kv_lm_eval.engine.options import Options
-from kv_lm_eval.engine.prefill import Fork, Prefilled
+from kv_lm_eval.engine.prefill import Fork, prefill
 from kv_lm_eval.engine.results import Generation
-from kv_lm_eval.engine.rows import Row, rows_of, waves
+from kv_lm_eval.engine.routing import joined
+from kv_lm_eval.engine.rows import Row, own_bytes, rows_of, waves
 from kv_lm_eval.engine.runtime import Runtime
 from kv_lm_eval.engine.sampling import Sampler
 from kv_lm_eval.engine.stopping import Stopping
 from kv_lm_eval.errors import NonFiniteLogitsError
+from kv_lm_eval.methods.palu import Palu
 
 _NOT_FINITE = -1  # recorded in place of a token
-
+_GRAPH_FROM_STEPS = 8  # a capture costs about three plain steps
 Generations = Iterator[tuple[int, Fork, Generation]]
 
 
-def generate_batch(runtime: Runtime, prefilled: Prefilled, options: Options, stopping: Stopping) -> Generations:
-    """Yields (request, fork, generation) as rows finish."""
-    new_tokens = options.max_new_tokens
-    for online, memory in ((False, SlotMemory), (True, StreamMemory)):
-        every = rows_of(prefilled, online)
-        for projection in dict.fromkeys(row.fork.projection for row in every):
-            chosen = [row for row in every if row.fork.projection == projection]
-            with runtime.projecting(projection):
+@dataclass(frozen=True)
+class _Kind:
+    """Rows share a pass only if this is the same."""
+
+    runtime: Runtime
+    online: bool
+    projection: Palu | None
+
+
+@dataclass(eq=False)
+class _Cohort:
+    """Rows that started together, and so are at the same step."""
+
+    rows: list[Row]
+    memory: Memory
+    sampler: Sampler
+    bytes: dict[Row, int]
+    steps: int = 0
+
+    def drop_finished(self, free: bool) -> None:
+        places = [place for place, row in enumerate(self.rows) if not row.finished]
+        if len(places) < len(self.rows) or free:
+            self.rows = [self.rows[place] for place in places]
+            self.memory.keep(self.rows, places, self.steps, free)
+            self.sampler.keep(places)
+
+
+class Decoder:
+    def __init__(self, options: Options, stopping: Stopping) -> None:
+        self.options, self.stopping = options, stopping
+        self._cohorts: list[_Cohort] = []
+        self._kind: _Kind | None = None
+
+    def generate(self, batches: Iterable[tuple[Runtime, list[Job]]]) -> Generations:
+        """Yields (request, fork, generation) as rows finish."""
+        for runtime, batch in batches:
+            rows = runtime.limits.decode_rows - sum(job.rows for job in batch)
+            yield from self._decode(rows, runtime.limits.batch_bytes - sum(job.bytes for job in batch))
+            for cohort in self._cohorts:
+                cohort.drop_finished(free=True)
+            yield from self._admit(runtime, batch)
+        yield from self._decode()
+
+    def _admit(self, runtime: Runtime, batch: list[Job]) -> Generations:
+        prefilled, new_tokens, started = prefill(runtime, batch), self.options.max_new_tokens, False
+        cache, anatomy = prefilled.cache, runtime.anatomy
+        for online, memory in ((False, SlotMemory), (True, StreamMemory)):
+            every = rows_of(prefilled, online)
+            for projection in dict.fromkeys(row.fork.projection for row in every):
+                chosen = [row for row in every if row.fork.projection == projection]
                 for rows in waves(runtime, prefilled, chosen, new_tokens, runtime.limits.decode_rows):
-                    yield from _decode(
-                        runtime, memory(runtime, prefilled.cache, rows, new_tokens), rows, options, stopping
+                    if started or self._kind != _Kind(runtime, online, projection):
+                        yield from self._decode()
+                    started, self._kind = True, _Kind(runtime, online, projection)
+                    own = own_bytes(anatomy, rows, new_tokens)
+                    sizes = {row: own(row) + anatomy.bytes_for(cache.shapes[row.number]) for row in rows}
+                    sampler = Sampler(
+                        [row.request for row in rows], self.options, anatomy.vocabulary, runtime.model.device
                     )
+                    with runtime.projecting(projection):
+                        self._cohorts.append(_Cohort(rows, memory(runtime, cache, rows, new_tokens), sampler, sizes))
 
+    def _decode(self, rows: int = 0, room: int = 0) -> Generations:
+        """Until the unfinished rows are at most that many, and take at most `room` bytes."""
 
-def _decode(runtime: Runtime, memory: Memory, rows: list[Row], options: Options, stopping: Stopping) -> Generations:
-    model, limits, steps = runtime.model, runtime.limits, 0
-    sampler = Sampler([row.request for row in rows], options, runtime.anatomy.vocabulary, model.device)
-    while True:
-        tokens = model.tensor([(row.tokens or row.request.fed)[-1] for row in rows])
-        step = memory.stepper(rows, tokens, steps)
-        while sum(row.finished for row in rows) < max(1, limits.compact_share * len(rows)):
-            checked, steps = steps, min(steps + limits.check_interval, options.max_new_tokens)
-            chosen = torch.stack([_advance(step, sampler, tokens, at) for at in range(checked, steps)], 1).tolist()
+        def unfinished() -> list[int]:
+            return [each.bytes[row] for each in self._cohorts for row in each.rows if not row.finished]
+
+        def crowded() -> bool:
+            return len(left := unfinished()) > max(0, rows) or sum(left) > max(0, room)
+
+        while self._kind and crowded():
+            runtime, count = self._kind.runtime, len(unfinished())
+            for cohort in self._cohorts:
+                cohort.drop_finished(free=False)
+            with runtime.projecting(self._kind.projection):
+                step = self._stepper(runtime, graphs=runtime.graphs and not self._kind.online)
+                while (
+                    crowded()
+                    and count - len(unfinished()) < max(1, runtime.limits.compact_share * count)
+                    and not any(all(row.finished for row in each.rows) for each in self._cohorts)
+                ):
+                    yield from self._advance(step, runtime.limits.check_interval)
+            self._cohorts = [each for each in self._cohorts if not all(row.finished for row in each.rows)]
+
+    def _stepper(self, runtime: Runtime, graphs: bool) -> Callable[[], Tensor]:
+        """A function that takes every row one token on, and returns the new ones. It does not wait for the device."""
+        model, cohorts = runtime.model, self._cohorts
+        tokens = model.tensor([(row.tokens or row.request.fed)[-1] for cohort in cohorts for row in cohort.rows])
+        sizes = [len(cohort.rows) for cohort in cohorts]
+
+        def forward() -> Tensor:
+            together = joined([cohort.memory.next_pass() for cohort in cohorts])
+            return model.logits(tokens, *together).to(model.device, torch.float32)
+
+        repays = self.options.max_new_tokens - max(cohort.steps for cohort in cohorts) >= _GRAPH_FROM_STEPS
+        run: Callable[[], Tensor] = GraphedStep(forward, model.device) if graphs and repays else forward
+
+        def step() -> Tensor:
+            logits = run()
+            finite = logits.amax(-1).isfinite()
+            for cohort, own, chosen in zip(cohorts, logits.split(sizes), tokens.split(sizes), strict=True):
+                chosen.copy_(cohort.sampler(own, cohort.steps))
+                cohort.memory.advance()
+                cohort.steps += 1
+            return tokens.masked_fill(~finite, _NOT_FINITE)
+
+        return step
+
+    def _advance(self, step: Callable[[], Tensor], interval: int) -> Generations:
+        count = min(interval, *(self.options.max_new_tokens - cohort.steps for cohort in self._cohorts))
+        chosen = iter(torch.stack([step() for _ in range(count)], 1).tolist())
+        for cohort in self._cohorts:
             retired = []
-            for place, (row, new) in enumerate(zip(rows, chosen, strict=True)):
-                if not row.finished and (generation := _extend(row, new, checked, stopping, memory)):
+            for place, (row, new) in enumerate(zip(cohort.rows, chosen, strict=False)):
+                if not row.finished and (generation := self._extend(row, new, cohort.memory)):
                     retired.append(place)
                     yield row.index, row.fork, generation
             if retired:
-                memory.retire(retired)
-        places = [place for place, row in enumerate(rows) if not row.finished]
-        if not places:
-            return
-        rows = [rows[place] for place in places]
-        memory.keep(rows, places, steps)
-        sampler.keep(model.tensor(places))
+                cohort.memory.retire(retired)
 
-
-def _advance(step: Callable[[], Tensor], sampler: Sampler, tokens: Tensor, number: int) -> Tensor:
-    """The rows' next tokens, which also replace `tokens`. It does not wait for the device."""
-    logits = step()
-    finite = logits.amax(-1).isfinite()
-    return tokens.copy_(sampler(logits, number)).masked_fill(~finite, _NOT_FINITE)
-
-
-def _extend(row: Row, tokens: list[int], checked: int, stopping: Stopping, memory: Memory) -> Generation | None:
-    usable = tokens[: tokens.index(_NOT_FINITE)] if _NOT_FINITE in tokens else tokens
-    row.tokens += usable
-    generation = stopping.finish(row.tokens, checked, partial(memory.size, row))
-    if generation is None and len(usable) < len(tokens):
-        raise NonFiniteLogitsError(str(row.fork.variant.setting))
-    row.finished = generation is not None
-    return generation
+    def _extend(self, row: Row, tokens: list[int], memory: Memory) -> Generation | None:
+        checked = len(row.tokens)
+        usable = tokens[: tokens.index(_NOT_FINITE)] if _NOT_FINITE in tokens else tokens
+        row.tokens += usable
+        generation = self.stopping.finish(row.tokens, checked, partial(memory.size, row))
+        if generation is None and len(usable) < len(tokens):
+            raise NonFiniteLogitsError(str(row.fork.variant.setting))
+        row.finished = generation is not None
+        return generation

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import Cache
 
 from kv_lm_eval.engine.anatomy import Anatomy, LayerShape
 from kv_lm_eval.engine.kernels import AttentionRule
+from kv_lm_eval.engine.recurrence import find_recurrence
 from kv_lm_eval.engine.requests import Request
 from kv_lm_eval.engine.routing import IMPLEMENTATION, RoutedModel, ignore_context, using_attention
 from kv_lm_eval.errors import NonFiniteLogitsError, UnsupportedModelError, UsageError
@@ -20,6 +21,15 @@ from kv_lm_eval.methods.rotation import candidate_rotations, find_rotation
 _PROBE_LENGTH = 24
 _PROBE_CONTEXTS = (15, 6)
 _ROUNDING_MARGIN = 4
+# Others, such as sparse or chunked attention, pass a short trial and differ on long texts.
+_LAYER_TYPES = {
+    *("full_attention", "sliding_attention", "attention", "hybrid", "hybrid_sliding"),
+    *("linear_attention", "conv", "mamba", "mlp", "moe"),
+}
+_CACHE_LAYERS = {
+    *("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttentionLayer"),
+    *("LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer"),
+}
 
 
 @contextmanager
@@ -44,6 +54,7 @@ class Probe:
     logits: Tensor
     noisy_logits: Tensor  # with rounding noise on the output of every module that has weights
     cache: Any
+    attention: str  # the stock implementation that gave them
 
     @classmethod
     def run(cls, model: Any) -> "Probe":
@@ -62,7 +73,7 @@ class Probe:
             with _rounding_noise(model, generator):
                 noisy = model(input_ids=ids, use_cache=False)
         cache = next((value for value in output.values() if isinstance(value, Cache)), None)
-        return cls(tokens, output.logits.float().cpu(), noisy.logits.float().cpu(), cache)
+        return cls(tokens, output.logits.float().cpu(), noisy.logits.float().cpu(), cache, stock)
 
     @property
     def requests(self) -> list[Request]:
@@ -105,7 +116,7 @@ def _check_config(model: Any, text: Any) -> None:
         raise UnsupportedModelError("it scales attention by a token's place in the input, not by its position")
     if model.config.is_encoder_decoder:
         raise UnsupportedModelError("it is an encoder-decoder model")
-    others = set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    others = set(getattr(text, "layer_types", None) or ()) - _LAYER_TYPES
     if others:
         raise UnsupportedModelError(f"it has layers of type {', '.join(sorted(others))}")
     if getattr(text, "kv_lora_rank", None):
@@ -121,14 +132,14 @@ def position_limit(config: Any) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
-def _record(model: Any, tokens: Tensor, first_position: int) -> tuple[list[tuple[int, LayerShape, Tensor]], bool]:
+def _record(model: Any, tokens: Tensor, first_position: int) -> tuple[list[tuple[LayerShape, Tensor]], bool]:
     """Each call of attention with its keys, and whether the logits are the head's output as it is."""
     calls, heads = [], []
 
     def record(layer: int, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:
         if k.shape != v.shape:
             raise UnsupportedModelError("its keys and values differ in size")
-        calls.append((layer, LayerShape(len(q), len(k), k.shape[-1], rule.window, rule.softcap, k.dtype, k.device), k))
+        calls.append((LayerShape(len(q), len(k), k.shape[-1], rule.window, rule.softcap, k.dtype, k.device), k))
         return ignore_context(layer, q, k, v, rule)
 
     routed = RoutedModel(model, 0)
@@ -157,27 +168,29 @@ def examine(model: Any, probe: Probe, max_length: int | None) -> Anatomy:
     (calls, plain_head), (shifted, _) = (_record(model, probe.tokens[0], first) for first in (0, shift))
     if not calls:
         raise UnsupportedModelError("its attention does not go through transformers' AttentionInterface")
-    if [layer for layer, _, _ in calls] != list(range(config.num_hidden_layers)):
-        raise UnsupportedModelError("it does not call attention exactly once in every layer")
     steady = not any(re.search("dynamic|longrope", rope.get("rope_type", "")) for rope in _rope_variants(config))
     candidates = candidate_rotations(model)
     layers = [
         replace(shape, rotation=find_rotation(candidates, keys, later, shift) if steady and candidates[1:] else None)
-        for (_, shape, keys), (_, _, later) in zip(calls, shifted, strict=True)
+        for (shape, keys), (_, later) in zip(calls, shifted, strict=True)
     ]
     _check_stock_cache(probe.cache, layers, limit)
-    return Anatomy(tuple(layers), probe.logits.shape[-1], limit, next(iter(switches), None), plain_head)
+    with using_attention(model, probe.attention):
+        recurrence = find_recurrence(model, probe.tokens.to(RoutedModel(model, 0).device), probe.cache)
+    return Anatomy(tuple(layers), probe.logits.shape[-1], limit, next(iter(switches), None), plain_head, recurrence)
 
 
 def _check_stock_cache(cache: Any, layers: list[LayerShape], limit: int | None) -> None:
     """Finds other state, and windows applied only by a mask, which a short trial cannot show."""
-    stock = getattr(cache, "layers", [])
-    if len(stock) != len(layers) or any(
-        type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in stock
-    ):
-        raise UnsupportedModelError("its cache holds something other than each layer's keys and values")
+    if not hasattr(cache, "layers") or {type(layer).__name__ for layer in cache.layers} - _CACHE_LAYERS:
+        raise UnsupportedModelError("its cache holds something other than keys, values and recurrent states")
+    stock = [layer for layer in cache.layers if getattr(layer, "keys", None) is not None]
+    if len(stock) != len(layers):
+        raise UnsupportedModelError(
+            f"it calls attention {len(layers)} times, and caches the keys of {len(stock)} layers"
+        )
     for index, (held, seen) in enumerate(zip(stock, layers, strict=True)):
-        if held.keys is None or (held.keys.shape[1], held.keys.shape[3]) != (seen.kv_heads, seen.head_dim):
+        if (held.keys.shape[1], held.keys.shape[3]) != (seen.kv_heads, seen.head_dim):
             raise UnsupportedModelError(f"layer {index} does not cache the keys that its attention sees")
         window = getattr(held, "sliding_window", None)
         if window != seen.window and not (seen.window is None and limit and window and window >= limit):

@@ -31,12 +31,13 @@ def frozen(model: Any) -> Iterator[None]:
 def attend_by_age(q: Tensor, k: Tensor, v: Tensor, ages: Tensor, rule: AttentionRule) -> Tensor:
     """Attention that autograd can follow. `ages`, (batch, 1 or KV heads, queries, keys), are position differences."""
     hidden, group = (ages < 0) | (ages >= (rule.window or 2**31 - 1)), q.shape[1] // k.shape[1]
-    if not rule.softcap:
+    if not rule.softcap and rule.sinks is None:
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
         hidden = hidden.repeat_interleave(group, 1) if hidden.shape[1] > 1 else hidden
         return F.scaled_dot_product_attention(q, k, v, ~hidden, scale=rule.scale)
     logits = blocked.logits(q, k, replace(rule, softcap=None))  # its own cap works in place, which autograd forbids
-    weights = (rule.softcap * (logits / rule.softcap).tanh()).masked_fill(hidden[:, :, None], -torch.inf).softmax(-1)
+    capped = rule.softcap * (logits / rule.softcap).tanh() if rule.softcap else logits
+    weights = rule.softmax(capped.masked_fill(hidden[:, :, None], -torch.inf))
     return (weights.flatten(2, 3).to(v.dtype) @ v).view(q.shape)
 
 
@@ -47,6 +48,7 @@ def continuation_loss(
 
     The model must be `frozen`.
     """
+    anatomy.refuse_recurrence("Training lst")
     routed, batch = RoutedModel(model, len(anatomy.layers)), len(tokens)
     tokens, positions = tokens.to(routed.device), torch.arange(tokens.shape[1] - 1, device=routed.device)
     backend, layers = choose_backend("pytorch", []), list[Layer]()

@@ -1,5 +1,7 @@
 """How much work goes into one pass and one batch."""
 
+import os
+import re
 from dataclasses import dataclass, replace
 
 import psutil
@@ -25,6 +27,17 @@ class Limits:
     def without_batch_limits(self) -> "Limits":
         return replace(self, **dict.fromkeys(["batch_tokens", "decode_rows", "cache_bytes", "batch_bytes"], 2**62))
 
+    def leaving_room(self) -> "Limits":
+        """For a batch that joins the slowest rows of earlier ones."""
+        return replace(self, decode_rows=max(1, self.decode_rows * 3 // 4), batch_bytes=self.batch_bytes * 3 // 4)
+
+    def halved(self, batch_bytes: int, whole_contexts: bool) -> "Limits":
+        """After a batch of that size ran out of memory. With `whole_contexts`, no sweep is split into groups yet."""
+        floors = {"pass_tokens": 128, "decode_rows": 1, "score_rows": 1, "logit_elements": 2**20}
+        smaller = {name: max(floor, getattr(self, name) // 2) for name, floor in floors.items()}
+        room = min(self.batch_bytes, batch_bytes) // 2
+        return replace(self, **smaller, batch_bytes=room, cache_bytes=self.cache_bytes if whole_contexts else room)
+
 
 _CPU = Limits(1024, 2**16, 128, 1024, 2**26, check_interval=1, compact_share=1 / 8)
 _ACCELERATOR = Limits(8192, 2**20, 512, 4096, 2**28, check_interval=16, compact_share=1 / 2)
@@ -34,9 +47,17 @@ def pass_tokens(device: torch.device) -> int:
     return (_CPU if device.type == "cpu" else _ACCELERATOR).pass_tokens
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA's allocator has an exception of its own."""
+    said = isinstance(error, RuntimeError) and re.search(
+        "(?i)can't allocate memory|out of memory|ALLOC_FAILED", str(error)
+    )
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(said)
+
+
 def _free_bytes(device: torch.device) -> int:
     if device.type != "cuda":
-        return psutil.virtual_memory().available // 2
+        return psutil.virtual_memory().available // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return int((torch.cuda.mem_get_info(device)[0] + unused) * 0.9)
 

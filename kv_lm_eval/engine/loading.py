@@ -1,5 +1,6 @@
 """Loads models, configs and tokenizers by name."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import cached_file, find_adapter_config_file
 
 from kv_lm_eval.errors import UnsupportedModelError, UsageError
 
@@ -36,14 +39,26 @@ def _loading(name: str) -> Iterator[None]:
         raise UsageError(f"Could not load {name}: {str(error).strip().splitlines()[0]}") from error
 
 
+def _home_of(name: str, file: str) -> str:
+    """A PEFT adapter that lacks the file takes its base model's."""
+    try:
+        cached_file(name, file)
+    except OSError as error:
+        if isinstance(error.__cause__, LocalEntryNotFoundError):  # no network; each further file would wait again
+            raise
+        if adapter := find_adapter_config_file(name):
+            return json.loads(Path(adapter).read_bytes())["base_model_name_or_path"]
+    return name
+
+
 def load_config(name: str) -> Any:
     with _loading(name):
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return AutoConfig.from_pretrained(_home_of(name, "config.json"), trust_remote_code=False)
 
 
 def load_tokenizer(name: str) -> Any:
     with _loading(name):
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(_home_of(name, "tokenizer_config.json"), trust_remote_code=False)
 
 
 def load_model(name: str, device: str | None, dtype: str | torch.dtype | None, kind: Any = AutoModelForCausalLM) -> Any:
@@ -64,4 +79,5 @@ def load_model(name: str, device: str | None, dtype: str | torch.dtype | None, k
         raise UnsupportedModelError(
             f"{name} is no whole {type(model).__name__}: it lacks {len(missing)} weights, such as {missing[0]}."
         )
+    model.name_or_path = name  # an adapter would go by its base's
     return model

@@ -88,7 +88,7 @@ def _attend(backend: Backend, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRu
     """(tokens, heads, d), for the last queries of one sequence."""
     if q.shape[2] == k.shape[2]:
         return backend.causal(q, k, v, rule)[0]
-    return blocked.self_attention(q, k, v, rule)[0][0].transpose(0, 1)
+    return rule.drained(*blocked.self_attention(q, k, v, rule))[0].transpose(0, 1)
 
 
 def _read_pass(runtime: Runtime, passages: list[Passage], reduce: Reduce | None, layers: int) -> list[Reading]:

@@ -89,7 +89,7 @@ def _peak_attention(seen: _Seen, keys: Tensor, query_weights: Tensor | None) -> 
         end = len(peaks) * _QUERY_BLOCK + len(rows)
         logits = blocked.logits(seen.q[:, :, rows], every[:, :, : count + end], seen.rule)[0]
         logits[..., count:].masked_fill_(rows[:, None] < index[:end], -torch.inf)
-        weights = logits.softmax(-1)[..., :count]
+        weights = seen.rule.softmax(logits[None])[0, ..., :count]
         peaks.append((weights if query_weights is None else weights * query_weights[rows, None]).amax(2))
     return torch.stack(peaks).amax(0)
 

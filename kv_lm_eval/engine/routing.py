@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from kv_lm_eval.engine.kernels import AttentionRule
+from kv_lm_eval.engine.recurrence import Recurrence, Runs
 from kv_lm_eval.errors import UnsupportedModelError
 
 IMPLEMENTATION = "kv_lm_eval"
@@ -20,36 +21,70 @@ IMPLEMENTATION = "kv_lm_eval"
 Attend = Callable[[int, Tensor, Tensor, Tensor, AttentionRule], Tensor]
 
 
+class Pass(NamedTuple):
+    """All that a forward pass needs beside its tokens."""
+
+    positions: Tensor
+    attend: Attend
+    runs: Sequence[Runs]
+
+
+def joined(passes: Sequence[Pass]) -> Pass:
+    """One pass for the tokens of all, in turn."""
+    sizes = [len(each.positions) for each in passes]
+
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:
+        pieces = zip(passes, *(x.split(sizes, 1) for x in (q, k, v)), strict=True)
+        return torch.cat([each.attend(layer, own_q, own_k, own_v, rule) for each, own_q, own_k, own_v in pieces])
+
+    if len(passes) == 1:
+        return passes[0]
+    return Pass(torch.cat([each.positions for each in passes]), attend, [x for each in passes for x in each.runs])
+
+
+@dataclass
+class _Route:
+    """Numbers the attention layers as they call. Its one class also keeps compiled layers from recompiling."""
+
+    attend: Attend
+    calls: int = 0
+
+
 class _Finished(Exception):
     """Ends a forward pass whose remaining work nobody reads."""
 
 
-def _attention(
+def routed_attention(
     module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    kv_attend: Attend | None = None,
+    kv_route: _Route | None = None,
     scaling: float | None = None,
     softcap: float | None = None,
     sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
     position_ids: Tensor | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
-    if kv_attend is None:
+    if kv_route is None:
         raise UnsupportedModelError("it does not pass keyword arguments on to its attention")
     for name, extra in {"attention_mask": attention_mask, **extras}.items():
         if isinstance(extra, Tensor):
             raise UnsupportedModelError(f"its attention takes {name}, which the engine does not apply")
-    rule = AttentionRule(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, sliding_window or None)
+    if extras.get("is_causal") is False or not getattr(module, "is_causal", True):
+        raise UnsupportedModelError("its attention is not causal")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    rule = AttentionRule(scale, softcap, sliding_window or None, None if s_aux is None else s_aux.detach().flatten())
+    kv_route.calls += 1
     with torch.autocast(query.device.type, enabled=False):  # under autocast, RoPE leaves q and k wider than v
-        out = kv_attend(module.layer_idx, query[0].to(value.dtype), key[0].to(value.dtype), value[0], rule)
+        out = kv_route.attend(kv_route.calls - 1, query[0].to(value.dtype), key[0].to(value.dtype), value[0], rule)
     return out[None], None
 
 
-AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionInterface.register(IMPLEMENTATION, routed_attention)
 
 
 @contextmanager
@@ -77,6 +112,7 @@ class RoutedModel:
     layers: int  # that `feed` runs
     anchor: int | None = None  # a position added to every pass, to make LongRoPE choose its long frequencies
     plain_head: bool = False
+    recurrence: Recurrence = field(default_factory=Recurrence)
 
     @cached_property
     def device(self) -> torch.device:
@@ -85,24 +121,30 @@ class RoutedModel:
     def tensor(self, values: Sequence[Any], dtype: torch.dtype = torch.long) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=self.device)
 
-    def logits(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def logits(self, tokens: Tensor, positions: Tensor, attend: Attend, runs: Sequence[Runs] | None = None) -> Tensor:
         """(tokens, vocabulary). No anchor is added: a long row that is decoding is its own."""
-        output = self.model(
-            input_ids=tokens[None], position_ids=positions[None].long(), use_cache=False, kv_attend=attend
-        )
+        with self.recurrence.mixing(runs):
+            output = self.model(
+                input_ids=tokens[None], position_ids=positions[None].long(), use_cache=False, kv_route=_Route(attend)
+            )
         return output.logits[0]
 
-    def _anchored_logits(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def _anchored_logits(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, runs: Sequence[Runs] | None
+    ) -> Tensor:
         if self.anchor is None:
-            return self.logits(tokens, positions, attend)
+            return self.logits(tokens, positions, attend, runs)
 
         def without_anchor(layer: int, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:
             return F.pad(attend(layer, q[:, :-1], k[:, :-1], v[:, :-1], rule), (0, 0, 0, 0, 0, 1))
 
-        return self.logits(F.pad(tokens, (0, 1)), F.pad(positions, (0, 1), value=self.anchor), without_anchor)
+        return self.logits(F.pad(tokens, (0, 1)), F.pad(positions, (0, 1), value=self.anchor), without_anchor, runs)
 
-    def feed(self, tokens: Tensor, positions: Tensor, attend: Attend) -> None:
-        """Runs only until the last layer's attention has seen its keys and values."""
+    def feed(self, tokens: Tensor, positions: Tensor, attend: Attend, runs: Sequence[Runs] | None = None) -> None:
+        """Runs only until the last layer's attention has seen its keys and values, unless a mixer may follow it."""
+        if self.recurrence:
+            self.hidden(tokens, positions, attend, runs)
+            return
 
         def until_last_layer(layer: int, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:
             out = attend(layer, q, k, v, rule)
@@ -111,9 +153,9 @@ class RoutedModel:
             return out
 
         with suppress(_Finished):
-            self._anchored_logits(tokens, positions, until_last_layer)
+            self._anchored_logits(tokens, positions, until_last_layer, runs)
 
-    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend, runs: Sequence[Runs] | None = None) -> Tensor:
         """What the head would get, (tokens, width). The head itself does not run."""
         captured = []
 
@@ -122,7 +164,7 @@ class RoutedModel:
             raise _Finished
 
         with self.model.get_output_embeddings().register_forward_pre_hook(capture), suppress(_Finished):
-            self._anchored_logits(tokens, positions, attend)
+            self._anchored_logits(tokens, positions, attend, runs)
         return captured[0]
 
     def head(self, hidden: Tensor) -> Tensor:
@@ -131,7 +173,7 @@ class RoutedModel:
         if self.plain_head:
             return head(hidden)
         with head.register_forward_pre_hook(lambda *_: hidden[None]):
-            return self.logits(self.tensor([0]), self.tensor([0]), ignore_context)
+            return self.logits(self.tensor([0]), self.tensor([0]), ignore_context, runs=[])
 
 
 def ignore_context(layer: int, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:

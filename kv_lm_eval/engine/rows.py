@@ -1,18 +1,20 @@
 """A request on one fork, and how such rows are put into streams."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
+from kv_lm_eval.engine.anatomy import Anatomy
 from kv_lm_eval.engine.batching import chunked
 from kv_lm_eval.engine.cache import Cache
 from kv_lm_eval.engine.prefill import Fork, Prefilled
 from kv_lm_eval.engine.requests import Encoded
+from kv_lm_eval.engine.routing import joined
 from kv_lm_eval.engine.runtime import Runtime
-from kv_lm_eval.engine.streams import Held, Stream, next_pass
+from kv_lm_eval.engine.streams import Held, Stream
 
 _NARROWEST = 64  # tokens per row and pass, unless its tail is shorter
 
@@ -44,26 +46,32 @@ def _stream_key(row: Row) -> tuple[object, ...]:
     return variant.columns, variant.allotment.lengths, length, len(row.request.fed)
 
 
+def own_bytes(anatomy: Anatomy, rows: Sequence[Row], new_tokens: int) -> Callable[[Row], int]:
+    """What one of these rows takes beside its fork."""
+    first = anatomy.layers[0]
+    longest = max((len(row.request.fed) for row in rows), default=0) + new_tokens
+    slots = anatomy.bytes_for([longest] * len(anatomy.layers))
+
+    def row_bytes(row: Row) -> int:
+        if not row.fork.variant.setting.online:
+            return slots
+        states = 2 * len(row.request.fed) * first.heads * first.head_dim * first.dtype.itemsize  # see feed_tails
+        return anatomy.stream_bytes(row.fork.variant.setting, len(row.request) + new_tokens) + states
+
+    return row_bytes
+
+
 def waves(
     runtime: Runtime, prefilled: Prefilled, rows: Sequence[Row], new_tokens: int, max_rows: int
 ) -> Iterator[list[Row]]:
     """As many rows at a time as there is room for, beside the batch's cache."""
     anatomy, limits = runtime.anatomy, runtime.limits
-    first = anatomy.layers[0]
-    longest = max((len(row.request.fed) for row in rows), default=0) + new_tokens
-
-    def row_bytes(row: Row) -> int:
-        if not row.fork.variant.setting.online:
-            return anatomy.bytes_for([longest] * len(anatomy.layers))
-        states = 2 * len(row.request.fed) * first.heads * first.head_dim * first.dtype.itemsize  # see feed_tails
-        return anatomy.stream_bytes(row.fork.variant.setting, len(row.request) + new_tokens) + states
-
     room = limits.cache_bytes - sum(map(anatomy.bytes_for, prefilled.cache.shapes))
     narrowest = (
         (lambda row: min(len(row.request.fed), _NARROWEST) * row.fork.variant.setting.online),
         limits.pass_tokens,
     )
-    return chunked(rows, (lambda _: 1, max_rows), (row_bytes, room), narrowest)
+    return chunked(rows, (lambda _: 1, max_rows), (own_bytes(anatomy, rows, new_tokens), room), narrowest)
 
 
 def open_streams(runtime: Runtime, cache: Cache, rows: Sequence[Row]) -> dict[Stream, list[Row]]:
@@ -79,7 +87,8 @@ def open_streams(runtime: Runtime, cache: Cache, rows: Sequence[Row]) -> dict[St
         lengths = [len(row.request.prefilled) for row in group]
         seeds, seen = (runtime.model.tensor(each) for each in ([row.fork.context.seed for row in group], lengths))
         setting = group[0].fork.variant.setting
-        streams[Stream(runtime.anatomy, setting, held, seeds, seen, range(lengths[0], lengths[0]))] = group
+        states = cache.states.take([row.number for row in group])
+        streams[Stream(runtime.anatomy, setting, held, states, seeds, seen, range(lengths[0], lengths[0]))] = group
     return streams
 
 
@@ -90,8 +99,8 @@ def feed_tails(runtime: Runtime, streams: dict[Stream, list[Row]]) -> dict[Strea
     hidden: dict[Stream, list[Tensor]] = {}
     for done in range(0, max(tail.shape[1] for tail in tails.values()), width):
         pieces = {stream: tail[:, done : done + width] for stream, tail in tails.items() if tail.shape[1] > done}
-        positions, attend = next_pass(list(pieces), [piece.shape[1] for piece in pieces.values()])
-        states = runtime.model.hidden(torch.cat([piece.flatten() for piece in pieces.values()]), positions, attend)
+        together = joined([stream.next_pass(piece.shape[1]) for stream, piece in pieces.items()])
+        states = runtime.model.hidden(torch.cat([piece.flatten() for piece in pieces.values()]), *together)
         for (stream, piece), own in zip(
             pieces.items(), states.split([each.numel() for each in pieces.values()]), strict=True
         ):

@@ -16,7 +16,7 @@ from kv_lm_eval.engine.routing import RoutedModel
 from kv_lm_eval.methods.palu import Palu
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Runtime:
     model: RoutedModel
     anatomy: Anatomy

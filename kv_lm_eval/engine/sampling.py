@@ -38,7 +38,7 @@ class Sampler:
             self.warpers += [TopKLogitsWarper(options.top_k)] if options.top_k else []
             self.warpers += [TopPLogitsWarper(options.top_p)] if options.top_p < 1 else []
 
-    def keep(self, rows: Tensor) -> None:
+    def keep(self, rows: list[int]) -> None:
         self.rows = {name: state[rows] for name, state in self.rows.items()}
 
     def __call__(self, logits: Tensor, step: int) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 from kv_lm_eval.engine.batching import Context, chunked, count_one
 from kv_lm_eval.engine.logprobs import Picked, first_choice
 from kv_lm_eval.engine.prefill import Fork, Prefilled
+from kv_lm_eval.engine.recurrence import Runs
 from kv_lm_eval.engine.results import CacheSize, Score
 from kv_lm_eval.engine.rows import feed_tails, open_streams, rows_of, waves
 from kv_lm_eval.engine.runtime import Runtime
@@ -37,9 +38,9 @@ class _Tail:
 _Passes = Iterator[tuple[Tensor, list[_Tail]]]
 
 
-def _trees(context: Context) -> list[Tree]:
+def _trees(context: Context, branching: bool) -> list[Tree]:
     inputs = {index: request.fed[:-1] for index, request in context.requests.items()}
-    return list(grow_trees(inputs, len(context.tokens)))
+    return list(grow_trees(inputs, len(context.tokens), branching))
 
 
 def _shared_passes(runtime: Runtime, prefilled: Prefilled) -> _Passes:
@@ -48,7 +49,7 @@ def _shared_passes(runtime: Runtime, prefilled: Prefilled) -> _Passes:
         chosen = (
             at for at, fork in enumerate(forks) if fork.projection == projection and not fork.variant.setting.online
         )
-        every_row = ((at, tree) for at in chosen for tree in trees(forks[at].context))
+        every_row = ((at, tree) for at in chosen for tree in trees(forks[at].context, not runtime.anatomy.recurrence))
         for rows in chunked(every_row, (lambda row: len(row[1]), limits.pass_tokens), (count_one, limits.score_rows)):
             tokens, layout = pack_trees(runtime.model, rows)
             tails = [
@@ -56,10 +57,10 @@ def _shared_passes(runtime: Runtime, prefilled: Prefilled) -> _Passes:
                 for (at, tree), first in zip(rows, layout.first_slots, strict=True)
                 for index, path in tree.paths.items()
             ]
+            reader = runtime.backend.reader(prefilled.cache, layout)
+            runs = Runs(prefilled.cache.states, layout.forks, layout.counts, keep=False)
             with runtime.projecting(projection):
-                hidden = runtime.model.hidden(
-                    tokens, layout.positions, runtime.backend.reader(prefilled.cache, layout).attend
-                )
+                hidden = runtime.model.hidden(tokens, layout.positions, reader.attend, [runs])
             yield hidden, tails
 
 

@@ -14,8 +14,9 @@ from torch import Tensor
 from kv_lm_eval.engine.anatomy import Anatomy
 from kv_lm_eval.engine.kernels import AttentionRule, blocked
 from kv_lm_eval.engine.randomness import entry_noise
+from kv_lm_eval.engine.recurrence import Runs, States
 from kv_lm_eval.engine.results import CacheSize
-from kv_lm_eval.engine.routing import Attend
+from kv_lm_eval.engine.routing import Pass
 from kv_lm_eval.methods import Budget, Eviction, Layer, Setting
 
 _BLOCK = 128
@@ -81,7 +82,7 @@ class _Block:
 
     def _attention(self, queries: slice) -> Tensor:
         logits = torch.where(self.alive[:, :, None, None], self._logits[:, :, :, queries], -torch.inf)
-        return (logits if self.bias is None else logits + self.bias).softmax(-1).sum(3).mean(2)
+        return self.rule.softmax(logits if self.bias is None else logits + self.bias).sum(3).mean(2)
 
     def feed(self, end: int, accumulate: bool) -> None:
         self.alive[:, :, self.old + self.fed : self.old + end] = True
@@ -117,7 +118,8 @@ class _Block:
         q = self.q.reshape(rows * kv_heads, -1, *self.q.shape[2:])
         k, v, hidden = (x.flatten(0, 1)[:, None] for x in (self.keys, self.held.values, hidden))
         bias = None if self.bias is None else self.bias.flatten(0, 1)
-        return blocked.partial_attention(q, k, v, self.rule, hidden, bias)[0].reshape(self.q.shape)
+        out, log_totals = blocked.partial_attention(q, k, v, self.rule, hidden, bias)
+        return self.rule.drained(out.reshape(self.q.shape), log_totals.reshape(self.q.shape[:3]))
 
     def survivors(self) -> Held:
         if self.count == self.old + self.size:
@@ -129,12 +131,19 @@ class Stream:
     """Rows that are cut at the same moments to the same budgets."""
 
     def __init__(
-        self, anatomy: Anatomy, setting: Setting, held: list[Held], seeds: Tensor, seen: Tensor, schedule: range
+        self,
+        anatomy: Anatomy,
+        setting: Setting,
+        held: list[Held],
+        states: States,
+        seeds: Tensor,
+        seen: Tensor,
+        schedule: range,
     ) -> None:
         """`seen` is each row's next position. `schedule` is the first row's, up to its context's length."""
         assert isinstance(setting.method, Eviction)
         self.anatomy, self.setting, self.method = anatomy, setting, setting.method
-        self.held, self.seeds, self.seen = held, seeds, seen
+        self.held, self.states, self.seeds, self.seen = held, states, seeds, seen
         self._start, self._context = schedule.start, schedule.stop
         self._cut_layers = anatomy.cut_layers(setting)
         self._counts = [held[self._cut_layers[0]].positions.shape[2]]  # entries in a cut layer after each token
@@ -148,12 +157,15 @@ class Stream:
         for layer in anatomy.layers:
             keys = torch.empty(len(seeds), layer.kv_heads, 0, layer.head_dim, dtype=layer.dtype, device=layer.device)
             held.append(Held.fresh(keys, keys, keys[..., 0]))
-        return cls(anatomy, setting, held, seeds, torch.zeros_like(seeds), range(length))
+        return cls(
+            anatomy, setting, held, anatomy.recurrence.zeros(len(seeds)), seeds, torch.zeros_like(seeds), range(length)
+        )
 
     def __len__(self) -> int:
         return len(self.seeds)
 
-    def keep(self, rows: Tensor) -> None:
+    def keep(self, places: Sequence[int]) -> None:
+        rows, self.states = self.seen.new_tensor(places), self.states.take(places)
         self.held = [Held(*(x[rows.to(x.device)] for x in held)) for held in self.held]
         self._queries = {layer: queries[rows.to(queries.device)] for layer, queries in self._queries.items()}
         self.seeds, self.seen = self.seeds[rows], self.seen[rows]
@@ -173,7 +185,7 @@ class Stream:
         visible = self.anatomy.layers[self._cut_layers[0]].visible(seen if method.online else self._context)
         return method.split(visible, min(self.setting.total(visible), visible))
 
-    def plan(self, count: int) -> tuple[Tensor, Cuts]:
+    def _plan(self, count: int) -> tuple[Tensor, Cuts]:
         """Takes the next `count` tokens: their positions, (rows, count), and the cuts that evict something."""
         cuts = {}
         for fed in range(1, count + 1):
@@ -186,7 +198,18 @@ class Stream:
         self.seen = self.seen + count
         return positions, cuts
 
-    def attend(self, layer: int, q: Tensor, new: Held, cuts: Cuts, rule: AttentionRule) -> Tensor:
+    def next_pass(self, count: int) -> Pass:
+        """It feeds each row `count` tokens, row after row."""
+        positions, cuts = self._plan(count)
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:
+            queries, keys, values = (x.unflatten(1, positions.shape).transpose(0, 1) for x in (q, k, v))
+            new = Held.fresh(keys, values, positions.to(k.device)[:, None].expand(keys.shape[:3]))
+            return self._attend(layer, queries, new, cuts, rule).transpose(1, 2).flatten(0, 1)
+
+        return Pass(positions.flatten(), attend, [Runs(self.states, range(len(self)), [count] * len(self))])
+
+    def _attend(self, layer: int, q: Tensor, new: Held, cuts: Cuts, rule: AttentionRule) -> Tensor:
         """q is (rows, heads, count, d), and so is the result."""
         cuts = cuts if layer in self._cut_layers else {}
         rerotate = self.method.rerotate and layer in self._cut_layers
@@ -252,22 +275,3 @@ class Stream:
         return Held.fresh(
             entries.keys, entries.values, block.held.positions.gather(2, entries.indices), bias=entries.bias
         )
-
-
-def next_pass(streams: Sequence[Stream], counts: Sequence[int]) -> tuple[Tensor, Attend]:
-    """The positions and the attention of a pass that feeds each stream's rows that many tokens, row after row."""
-    plans = [stream.plan(count) for stream, count in zip(streams, counts, strict=True)]
-    sizes = [positions.numel() for positions, _ in plans]
-
-    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:
-        outputs = []
-        for stream, (positions, cuts), *packed in zip(
-            streams, plans, *(x.split(sizes, 1) for x in (q, k, v)), strict=True
-        ):
-            queries, keys, values = (x.unflatten(1, positions.shape).transpose(0, 1) for x in packed)
-            places = positions.to(k.device)[:, None].expand(keys.shape[:3])
-            new = Held.fresh(keys, values, places)
-            outputs.append(stream.attend(layer, queries, new, cuts, rule).transpose(1, 2).flatten(0, 1))
-        return torch.cat(outputs)
-
-    return torch.cat([positions.flatten() for positions, _ in plans]), attend

@@ -27,11 +27,13 @@ class Tree:
         return len(self.tokens)
 
 
-def grow_trees(tails: Mapping[int, Tokens], first_position: int) -> Iterator[Tree]:
+def grow_trees(tails: Mapping[int, Tokens], first_position: int, branching: bool = True) -> Iterator[Tree]:
+    """A recurrent layer can follow only a tree without branches."""
     tree, path, previous = Tree(), list[int](), Tokens()
     for request, tail in sorted(tails.items(), key=lambda item: item[1]):
         shared = common_prefix(previous, tail)
-        if tree.paths and shared < len(tail) and len(tree) + len(tail) - shared > _MAX_NODES:
+        full = shared < len(tail) and len(tree) + len(tail) - shared > _MAX_NODES
+        if tree.paths and (full or (shared < len(previous) and not branching)):
             yield tree
             tree, shared = Tree(), 0
         path = [*path[:shared], *range(len(tree), len(tree) + len(tail) - shared)]

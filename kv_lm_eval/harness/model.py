@@ -20,7 +20,7 @@ from kv_lm_eval.engine import Engine, Generation, Request, Score
 from kv_lm_eval.engine.fingerprint import model_identity
 from kv_lm_eval.engine.loading import default_device, default_dtype
 from kv_lm_eval.engine.requests import tokenize
-from kv_lm_eval.errors import UnsupportedModelError, UsageError
+from kv_lm_eval.errors import IncompleteError, TooLargeError, UnsupportedModelError, UsageError
 from kv_lm_eval.harness.arguments import checked_prefix_ratio, split_arguments
 from kv_lm_eval.harness.response_cache import use_own_table
 from kv_lm_eval.harness.usage import Usage
@@ -34,6 +34,14 @@ class Pending:
     request: Request
     origin: tuple[str, int | None]  # the task and the document
     truncated: bool = False
+
+
+def run_pending(run: Callable[..., Any], pending: Sequence[Pending], settings: Any, **options: Any) -> Any:
+    try:
+        return run([each.request for each in pending], settings, **options)
+    except TooLargeError as error:
+        names = ("{}, document {}".format(*pending[index].origin) for index in error.requests)
+        raise IncompleteError(str(TooLargeError(error.requests, names))) from None
 
 
 class KVCompressedLM(HFLM):
@@ -52,6 +60,8 @@ class KVCompressedLM(HFLM):
         options.setdefault("dtype", default_dtype(str(options["device"])))
         options.setdefault("max_batch_size", None)
         super().__init__(pretrained, **options)
+        if hasattr(self, "accelerator"):  # HFLM shares out work only among several GPUs, and by each machine's own rank
+            self._rank, self._world_size = self.accelerator.process_index, self.accelerator.num_processes
         self.usage = Usage()
         self._known_tokens: dict[str, list[int]] = {}
         self._origins: list[tuple[str, int | None]] = []
@@ -247,7 +257,7 @@ class KVCompressedLM(HFLM):
                 remember(index, result)
                 bar.update()
 
-            results = run([each.request for each in pending], [self.setting], on_result=on_result, **options)
+            results = run_pending(run, pending, [self.setting], on_result=on_result, **options)
         return [result for (result,) in results]
 
     def set_cache_hook(self, cache_hook: Any) -> None:

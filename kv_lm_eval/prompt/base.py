@@ -70,6 +70,7 @@ class PromptMethod:
 
     def weights(self, model: CompressorModel) -> Any:
         """Loads the model that the method runs, and refuses one that it cannot use."""
+        model.engine.anatomy.refuse_recurrence(self.shown_name())
         return model.engine.model
 
     def for_model(self, model: CompressorModel, folder: Path | None) -> Self:

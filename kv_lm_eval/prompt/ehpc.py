@@ -12,7 +12,7 @@ from kv_lm_eval.errors import UsageError
 from kv_lm_eval.passages import Passage, Reading
 from kv_lm_eval.prompt.base import AttentionScorer, Chunk, layer_mean
 from kv_lm_eval.prompt.model import CompressorModel
-from kv_lm_eval.runs.files import checked_row, digest, parse_json, write_json
+from kv_lm_eval.runs.files import digest, read_json, write_json
 from kv_lm_eval.validation import NonNegativeInt, PositiveInt
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ class EHPC(AttentionScorer):
             layer, heads = find_heads(model, self.window)
             write_json(path, {"model": model.name, "window": self.window, "layer": layer, "heads": heads})
             logger.info("The evaluator heads of %s are %s in layer %d.", model.name, heads, layer)
-        saved = checked_row(parse_json(path.read_bytes(), str(path)), {"layer": int, "heads": list[int]}, str(path))
+        saved = read_json(path, {"layer": int, "heads": list[int]})
         return saved["layer"], saved["heads"]
 
     def layers_needed(self) -> int:

@@ -27,7 +27,7 @@ class Relevance(Scorer):
         from kv_lm_eval.engine.relevance import check_rules
 
         check_rules(model.engine)
-        return model.engine.model
+        return super().weights(model)
 
     def positions(self, model: CompressorModel, chunk: Chunk) -> int:
         return len(_text(model, chunk))

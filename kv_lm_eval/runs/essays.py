@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kv_lm_eval.errors import MissingDataError, UsageError
 from kv_lm_eval.runs.downloads import fetching
-from kv_lm_eval.runs.files import checked_row, find_data, parse_json, read_text
+from kv_lm_eval.runs.files import find_data, read_json, read_text
 
 OFFICIAL_FILE = "PaulGrahamEssays.json"  # what RULER's download script writes
 HUB_COPY = "baber/paul_graham_essays"  # the copy that lm-eval's RULER tasks use
@@ -32,7 +32,7 @@ def load_essays(place: Path | None) -> Prose:
         with suppress(MissingDataError):
             path = find_data(place, [OFFICIAL_FILE], "the essays")
     if path.suffix.lower() == ".json" and path.is_file():
-        row = checked_row(parse_json(path.read_bytes(), str(path)), {"text": str}, str(path))
+        row = read_json(path, {"text": str})
         prose = Prose(row["text"], path.name, substitute=path.name != OFFICIAL_FILE)
     else:
         paths = [path] if path.is_file() else sorted(path.glob("essays/[!.]*.txt")) or sorted(path.glob("[!.]*.txt"))

@@ -1,15 +1,17 @@
 """Reading users' rows, and writing files that are never seen half-written."""
 
+import codecs
 import hashlib
 import json
-import os
 import re
+import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from kv_lm_eval.errors import MissingDataError, UsageError
+from kv_lm_eval.errors import IncompleteError, MissingDataError, UsageError
+from kv_lm_eval.sizes import LIMITS, check_size
 
 Row = dict[str, Any]
 Schema = Mapping[str, Any]  # field -> a type, a union of types, or list[type]
@@ -32,12 +34,23 @@ def encodable(text: str) -> str:
 def _decoded(content: bytes, where: str) -> str:
     try:
         return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise UsageError(f"{where} is not UTF-8. Save the file as UTF-8.") from None
+    except UnicodeDecodeError as error:
+        line = ", line {}".format(content.count(b"\n", 0, error.start) + 1) * (b"\n" in content.strip())
+        raise UsageError(f"{where}{line} is not UTF-8. Save the file as UTF-8.") from None
+
+
+def _whole(path: Path) -> bytes:
+    check_size("bytes in a file that is read whole", path.stat().st_size, path)
+    return path.read_bytes()
 
 
 def read_text(path: Path) -> str:
-    return _decoded(path.read_bytes(), str(path)).replace("\r\n", "\n")
+    return re.sub("\r\n?", "\n", _decoded(_whole(path), str(path)))
+
+
+def read_json(path: Path, schema: Schema | None = None) -> Any:
+    value = parse_json(_whole(path), str(path))
+    return value if schema is None else checked_row(value, schema, str(path))
 
 
 def parse_json(content: bytes, where: str) -> Any:
@@ -46,6 +59,8 @@ def parse_json(content: bytes, where: str) -> Any:
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}" if b"\n" in content.strip() else f"column {error.pos + 1}"
         raise UsageError(f"{where} is not valid JSON: {error.msg} ({place}).") from None
+    except RecursionError:
+        raise UsageError(f"{where} is nested too deeply.") from None
 
 
 def checked_row(row: Any, schema: Schema, where: str) -> Row:
@@ -64,11 +79,11 @@ def checked_row(row: Any, schema: Schema, where: str) -> Row:
     return row
 
 
-def read_jsonl(lines: Iterable[bytes], schema: Schema, name: object) -> Iterator[tuple[str, Row]]:
+def read_jsonl(file: IO[bytes], schema: Schema, name: object) -> Iterator[tuple[str, Row]]:
     """Yields ("file, line n", row). Bytes split only at newlines, where text would split at U+2028 too."""
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            where = f"{name}, line {number}"
+    for number, line in enumerate(iter(lambda: file.readline(LIMITS["bytes in a row"] + 1), b""), 1):
+        if line.removeprefix(codecs.BOM_UTF8).strip():
+            check_size("bytes in a row", len(line), where := f"{name}, line {number}")
             yield where, checked_row(parse_json(line, where), schema, where)
 
 
@@ -92,22 +107,35 @@ def checked_folder(path: Path, option: str) -> None:
 
 def append_line(path: Path, line: bytes) -> None:
     """After a torn last line, it starts a new one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a+b") as file:
+    with _writing(path), path.open("a+b") as file:
         file.seek(max(0, file.tell() - 1))
         file.write(line if file.read(1) in (b"", b"\n") else b"\n" + line)
 
 
 @contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        if error.strerror is None:
+            raise
+        hint = " Close it, if a program has it open." * isinstance(error, PermissionError)
+        raise IncompleteError(
+            f"Could not write {path}: {error.strerror}.{hint} What was stored stays, and a rerun goes on from there."
+        ) from error
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary path that takes the place of `path` once it is written."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        yield temporary
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    with _writing(path):
+        try:
+            yield temporary
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
 
 
 def _write_pieces(path: Path, pieces: Iterable[str]) -> None:
@@ -116,6 +144,11 @@ def _write_pieces(path: Path, pieces: Iterable[str]) -> None:
         temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         file.writelines(pieces)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with replacing(path) as temporary:
+        temporary.write_bytes(content)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.runs.benchmark import Benchmark, Reference
-from kv_lm_eval.runs.files import Row, Schema, checked_row, digest, parse_json, read_jsonl, write_jsonl
+from kv_lm_eval.runs.files import Row, Schema, digest, read_json, read_jsonl, write_jsonl
 from kv_lm_eval.runs.study import Experiment, Outcome, Study, in_table_order
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ class PredictionFolder:
         if not found:
             raise UsageError(f"{self.path} holds no predictions.")
         if (path := self.path / DETAILS).is_file():
-            details = checked_row(parse_json(path.read_bytes(), str(path)), _DETAILS_SCHEMA, str(path))
+            details = read_json(path, _DETAILS_SCHEMA)
             if all(
                 details["tasks"].get(task, {}).get("checksum") == digest(texts) for task, (texts, _) in found.items()
             ):

@@ -48,6 +48,7 @@ class Task:
     source: Mapping[str, Any] = field(default_factory=dict)  # where the data came from, for provenance
     # In place of generation: work(engine, prompts, settings, keep, seed=seed, **options).
     work: Callable[..., None] | None = None
+    divides_itself: bool = False  # every process calls `work` with all prompts
     call_tokens: int = 2**22  # per call of the engine, which holds them as Python numbers
     compression: Mapping[str, Any] = field(default_factory=dict)  # how the contexts were cut as text, if they were
 

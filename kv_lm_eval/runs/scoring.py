@@ -10,6 +10,7 @@ from loky import ProcessPoolExecutor, cpu_count
 
 from kv_lm_eval.runs.benchmark import Benchmark, Reference
 from kv_lm_eval.runs.files import digest
+from kv_lm_eval.runs.processes import Processes
 from kv_lm_eval.runs.store import Store
 from kv_lm_eval.runs.study import Outcome, Study
 
@@ -70,18 +71,23 @@ class Scorer:
                     outputs = (outcome.output for outcome in outcomes)
                     keys = self.submit(study.benchmark, task, outputs, reference, study.scoring)
                     keyed += zip(outcomes, keys, strict=True)
+        self.wait()
+        for outcome, key in keyed:
+            outcome.score = self.store["score"][key]
+
+    def wait(self) -> None:
         self._send()
         while self._running:
             self._keep_oldest()
-        for outcome, key in keyed:
-            outcome.score = self.store["score"][key]
 
     def _send(self) -> None:
         if self._waiting:
             # An idle worker may leave just as work arrives. loky replaces it and loses nothing; a crash still raises.
             warnings.filterwarnings("ignore", "A worker stopped while some jobs", UserWarning, "loky")
             self._pool = self._pool or ProcessPoolExecutor(
-                min(cpu_count(), _MAX_WORKERS), timeout=_IDLE_SECONDS, initializer=_yield_to_the_model
+                max(1, min(cpu_count(), _MAX_WORKERS) // Processes.launched().count),
+                timeout=_IDLE_SECONDS,
+                initializer=_yield_to_the_model,
             )
             self._running.append(self._pool.submit(_score_all, self._waiting))
             self._waiting = {}

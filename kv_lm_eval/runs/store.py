@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kv_lm_eval.errors import UsageError
+from kv_lm_eval.runs.files import append_line
 
 FOLDER = "kv-eval-store"
 FORMAT = 2  # 1 is the same, without prompt compression
@@ -56,8 +57,6 @@ class Store:
     def put(self, kind: str, key: str, value: Any) -> None:
         """Stores a value at once, unless the key has one: the first wins."""
         if key not in self._values[kind]:
-            self.folder.mkdir(parents=True, exist_ok=True)
             line = json.dumps({"format": FORMAT, "kind": kind, "key": key, "value": value})
-            with self._own.open("a", encoding="ascii") as file:
-                file.write(line + "\n")
+            append_line(self._own, f"{line}\n".encode())
             self._values[kind][key] = json.loads(line)["value"]

@@ -1,6 +1,7 @@
 """The sweep loop: runs what the store lacks, and stores each result as it finishes."""
 
 import hashlib
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -13,19 +14,25 @@ from tqdm import tqdm
 
 from kv_lm_eval.engine import Engine, Generation
 from kv_lm_eval.engine.batching import chunked
+from kv_lm_eval.errors import TooLargeError, UsageError
 from kv_lm_eval.methods import Setting
 from kv_lm_eval.runs.benchmark import Protocol
 from kv_lm_eval.runs.files import digest
+from kv_lm_eval.runs.processes import Processes
 from kv_lm_eval.runs.prompts import Keep, Prompt, Task
 from kv_lm_eval.runs.scoring import Scorer
 from kv_lm_eval.runs.store import Store
 from kv_lm_eval.runs.study import outcome_of, result_key
+from kv_lm_eval.sizes import check_size
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class _Job:
     task: Task
     prompt: Prompt
+    number: int  # in its task
     conditions: str  # the key of the model and the options
     request: str  # the key of those and the prompt
 
@@ -61,6 +68,7 @@ class Sweep:
             {"key": digest(setting.describe()), "label": str(setting), "resolved": setting.describe()}
             for setting in settings
         ]
+        check_size("results in a run", len(settings) * sum(len(task.prompts) for task in tasks), "The sweep")
         plans, self.jobs = [], []
         for task in tasks:
             options = {**task.options, "seed": seed}
@@ -69,7 +77,9 @@ class Sweep:
                 for prompt in task.prompts:
                     engine.check_rope_switch(len(prompt.tokens), options["max_new_tokens"])
             conditions = digest(model, options)
-            jobs = [_Job(task, prompt, conditions, _request_key(conditions, prompt)) for prompt in task.prompts]
+            jobs = [
+                _Job(task, each, at, conditions, _request_key(conditions, each)) for at, each in enumerate(task.prompts)
+            ]
             plans.append(self._plan(task, options, jobs))
             self.jobs += jobs
         run = digest(plans)
@@ -141,24 +151,45 @@ class Sweep:
 
     def run(self, scorer: Scorer) -> None:
         """The plans are stored first, so that a report knows what is still missing."""
-        for job in self.jobs:
-            if job.prompt.fields:
-                scorer.store.put("fields", digest(job.prompt.fields), job.prompt.fields)
-        for key, plan in self.plans.items():
-            scorer.store.put("plan", key, {**plan, "created": time.time_ns()})
-        # Tasks with the same options share batches. So do samples that lack the same settings.
-        work: dict[tuple[str, tuple[int, ...]], list[_Job]] = defaultdict(list)
-        for job in {job.request: job for job in self.jobs}.values():
-            if missing := self._missing(scorer.store, job):
-                work[job.conditions, missing].append(job)
+        store, processes = scorer.store, Processes.launched()
+        store.refresh()
+        for fields in (job.prompt.fields for job in self.jobs if job.prompt.fields and processes.leads):
+            store.put("fields", digest(fields), fields)
+        for key, plan in self.plans.items() if processes.leads else ():
+            store.put("plan", key, {**plan, "created": time.time_ns()})
+        work = self._own_work(store, processes)
         total = sum(len(job) * len(missing) for (_, missing), jobs in work.items() for job in jobs)
         layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} spent, {remaining} left"
-        with tqdm(
-            total=total, desc=self.protocol.benchmark.name, bar_format=layout, smoothing=0, disable=not total
-        ) as bar:
+        name, hidden = self.protocol.benchmark.name, not (total and processes.leads)
+        with tqdm(total=total, desc=name, bar_format=layout, smoothing=0, disable=hidden) as bar:
             for (_, missing), jobs in work.items():
                 for call in chunked(jobs, (len, jobs[0].task.call_tokens)):
-                    self._call(scorer, call, missing, bar)
+                    try:
+                        self._call(scorer, call, missing, bar)
+                    except TooLargeError as error:  # the run goes on, and ends as incomplete
+                        names = (f"{call[index].task.name}, sample {call[index].number}" for index in error.requests)
+                        logger.error("%s", TooLargeError(error.requests, names))
+        scorer.wait()
+        processes.wait()
+
+    def _own_work(self, store: Store, processes: Processes) -> dict[tuple[str, tuple[int, ...]], list[_Job]]:
+        """Tasks with the same options share batches. So do samples that lack the same settings."""
+        jobs = {job.request: job for job in self.jobs}
+        # A fast process must not change the store before a slow one has seen what is missing.
+        lacking = processes.agreed(
+            {key: missing for key, job in jobs.items() if (missing := self._missing(store, job))}
+        )
+        if lacking.keys() - jobs.keys():
+            raise UsageError(f"Process {processes.rank} has another model, other data or other options than process 0.")
+        work = defaultdict(list)
+        for key, missing in lacking.items():
+            work[jobs[key].conditions, tuple(missing)].append(jobs[key])
+        together = [job for own in work.values() for job in own if job.task.divides_itself]
+        apart = [job for own in work.values() for job in own if not job.task.divides_itself]
+        own = {
+            job.request for job in together + processes.share(apart, lambda job: len(job) * len(lacking[job.request]))
+        }
+        return {kind: mine for kind, every in work.items() if (mine := [job for job in every if job.request in own])}
 
     def _call(self, scorer: Scorer, jobs: list[_Job], missing: tuple[int, ...], bar: tqdm) -> None:
         def keep(index: int, column: int, result: dict[str, Any]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -44,18 +45,23 @@ def hiding_evicted(model: Any, kept: Kept, length: int) -> Iterator[None]:
     It is the reference for the engine's attention, and so shares no code with it.
     """
 
+    layers = cycle(kept)
+
     def attention(
-        module: Any, q: Tensor, k: Tensor, v: Tensor, _: Any, scaling: float, **extras: Any
+        module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, scaling: float | None = None, **extras: Any
     ) -> tuple[Tensor, None]:
         group, total = q.shape[1] // k.shape[1], q.shape[2]
         distance = torch.arange(total)[:, None] - torch.arange(total)
         visible = ((distance >= 0) & (distance < (extras.get("sliding_window") or total))).repeat(k.shape[1], 1, 1)
-        for head, positions in enumerate(kept[module.layer_idx]):
+        for head, positions in enumerate(next(layers)):
             visible[head, length:, sorted(set(range(length)) - set(positions))] = False
-        logits = q @ k.repeat_interleave(group, 1).mT * scaling
+        logits = q @ k.repeat_interleave(group, 1).mT * (scaling or q.shape[-1] ** -0.5)
         if cap := extras.get("softcap"):
             logits = cap * (logits / cap).tanh()
-        weights = logits.masked_fill(~visible.repeat_interleave(group, 0).to(q.device), -torch.inf).softmax(-1)
+        logits = logits.masked_fill(~visible.repeat_interleave(group, 0).to(q.device), -torch.inf)
+        if (sinks := extras.get("s_aux")) is not None:
+            logits = torch.cat([logits, sinks.view(1, -1, 1, 1).expand(*logits.shape[:3], 1)], 3)
+        weights = logits.softmax(-1)[..., :total]
         return (weights @ v.repeat_interleave(group, 1)).transpose(1, 2).contiguous(), None
 
     AttentionInterface.register("kv_lm_eval_reference", attention)

@@ -70,7 +70,7 @@ def _run(options: argparse.Namespace) -> None:
 
     session.settings.append(Setting(Stock()))
     session.extend(max(options.context_lengths) + options.max_new_tokens, one_batch=True)
-    warmup, trials = (min(count, options.limit or count) for count in (options.num_warmup, options.num_trials))
+    warmup, trials = (shared.limited(options, count) for count in (options.num_warmup, options.num_trials))
     counts = {"new_tokens": options.max_new_tokens, "warmup": warmup, "trials": trials}
     conditions = counts | {"hardware": hardware(session.engine)}
     shapes = [{"length": length, "batch": batch} for length in options.context_lengths for batch in options.batch_sizes]

@@ -19,11 +19,12 @@ from lm_eval.tasks import TaskManager
 from tqdm import tqdm
 
 from kv_lm_eval.engine import CacheSize, Engine, Generation, Score
-from kv_lm_eval.errors import UsageError, unknown_name
-from kv_lm_eval.harness.model import KVCompressedLM, Pending
+from kv_lm_eval.errors import IncompleteError, UsageError, unknown_name
+from kv_lm_eval.harness.model import KVCompressedLM, Pending, run_pending
 from kv_lm_eval.methods import Setting
 from kv_lm_eval.runs.downloads import fetching
 from kv_lm_eval.runs.files import digest
+from kv_lm_eval.runs.processes import Processes
 from kv_lm_eval.runs.prompts import Keep, Prompt, Task
 from kv_lm_eval.suites.session import Session
 from kv_lm_eval.suites.zeroshot import AGGREGATES
@@ -57,23 +58,35 @@ class _StoredLM(KVCompressedLM):
         if kind == "loglikelihood_rolling":  # online settings split their windows elsewhere
             names = {setting: name for setting, name in names.items() if setting.online == self.setting.online}
         keys = [digest(conditions, vars(each.request)) for each in pending]
-        stored, work = session.workspace.store["response"], defaultdict(list)
-        for index, key in enumerate(keys):
-            if f"{key}-{names[self.setting]}" not in stored:
-                work[tuple(setting for setting, name in names.items() if f"{key}-{name}" not in stored)].append(index)
-        with tqdm(
-            total=sum(len(settings) * len(work[settings]) for settings in work), desc=kind, disable=not work
-        ) as bar:
+        store, processes = session.workspace.store, Processes.launched()
+        stored, by_context = store["response"], defaultdict(list)
+        lacking = [
+            (index, [at for at, name in enumerate(names.values()) if f"{key}-{name}" not in stored])
+            for index, key in enumerate(keys)
+            if f"{key}-{names[self.setting]}" not in stored
+        ]
+        for index, columns in processes.agreed(lacking):
+            by_context[tuple(pending[index].request.context)].append((index, columns))
+        work = defaultdict(list)
+        for context in processes.share(list(by_context), len):
+            for index, columns in by_context[context]:
+                work[tuple(list(names)[at] for at in columns)].append(index)
+        total = sum(len(settings) * len(indices) for settings, indices in work.items())
+        with tqdm(total=total, desc=kind, disable=not (work and processes.leads)) as bar:
             for settings, indices in work.items():
 
-                def store(
+                def keep(
                     place: int, column: int, result: Any, settings: Any = settings, indices: Any = indices
                 ) -> None:
                     record = vars(result) | {"cache": vars(result.cache)}
-                    session.workspace.store.put("response", f"{keys[indices[place]]}-{names[settings[column]]}", record)
+                    store.put("response", f"{keys[indices[place]]}-{names[settings[column]]}", record)
                     bar.update()
 
-                run([pending[index].request for index in indices], settings, on_result=store, **options)
+                run_pending(run, [pending[index] for index in indices], settings, on_result=keep, **options)
+        processes.wait()
+        store.refresh()
+        if any(f"{key}-{names[self.setting]}" not in stored for key in keys):
+            raise IncompleteError(f"Some processes' results are not in {store.folder}. All must share that folder.")
         results = []
         for index, (key, each) in enumerate(zip(keys, pending, strict=True)):
             record = stored[f"{key}-{names[self.setting]}"]
@@ -111,6 +124,10 @@ class Evaluator:
         manager = TaskManager(
             include_path=self.options.include_path and str(self.options.include_path.resolve()),
             metadata={"pretrained": session.workspace.model_name},  # tasks that make their own data need the tokenizer
+        )
+        spelled = {name.lower(): name for name in manager.all_tasks} | {name: name for name in manager.all_tasks}
+        self.options.tasks = list(
+            dict.fromkeys(spelled.get(x) or spelled.get(x.lower(), x) for x in self.options.tasks)
         )
         for name in set(self.options.tasks) - set(manager.all_tasks):
             raise unknown_name("lm-eval task", name, manager.all_tasks, where="see `lm_eval ls tasks`")
@@ -195,6 +212,7 @@ class Evaluator:
                     {},
                     source | {"checksum": digest([each.identity for each in prompts])},
                     work=self._work,
+                    divides_itself=True,
                 )
             )
         return tasks
@@ -218,7 +236,7 @@ class Evaluator:
                 apply_chat_template=chat,
                 fewshot_as_multiturn=chat,
             )
-            for name in tasks:
+            for name in tasks if Processes.launched().leads else ():
                 for document, output in self._outputs(name, results):
                     if (name, document) in places:
                         sizes = [vars(size) for size in self.model.sizes[name, document]]

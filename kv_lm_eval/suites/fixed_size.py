@@ -98,7 +98,7 @@ def _run(options: argparse.Namespace) -> None:
     from kv_lm_eval.suites.session import Session
 
     session = Session(options, _settings(options))
-    texts = list(islice(books(options.data_dir), min(options.num_samples, options.limit or options.num_samples)))
+    texts = list(islice(books(options.data_dir), shared.limited(options, options.num_samples)))
     trained, prompts = session.engine.anatomy.max_length, []
     session.extend(options.max_tokens)
     for number, text in enumerate(texts, 1):

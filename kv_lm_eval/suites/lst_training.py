@@ -17,7 +17,7 @@ from kv_lm_eval.methods import Budget, Entries, Layer
 from kv_lm_eval.methods.checkpoints import checkpoint_bytes, read_checkpoint
 from kv_lm_eval.methods.runs import merge_runs
 from kv_lm_eval.methods.sidecar import MAX_RUN, WIDTH, Sidecar, untrained
-from kv_lm_eval.runs.files import replacing
+from kv_lm_eval.runs.files import write_bytes
 
 _RATE, _WARMUP_STEPS, _AUXILIARY_STEPS = 1e-3, 100, 200
 _PROBES, _SAMPLED_ENTRIES = 8, 1024
@@ -61,13 +61,6 @@ def step_loss(
     entropy = continuation_loss(engine.model, engine.anatomy, tokens, tokens.shape[1] // 2, compress).to(home)
     diversity = diversity_loss(torch.cat([each.flatten(0, 2) for each in merged]), generator)
     return entropy + min(1, step / _AUXILIARY_STEPS) * (0.5 * torch.stack(probing).mean() + 0.1 * diversity), entropy
-
-
-def write_checkpoint(
-    path: Path, method: str, engine: Engine, tensors: Mapping[str, Tensor], facts: Mapping[str, Any]
-) -> None:
-    with replacing(path) as temporary:
-        temporary.write_bytes(checkpoint_bytes(method, engine.facts, tensors, facts))
 
 
 def _resume(
@@ -114,6 +107,7 @@ def train(engine: Engine, windows: Tensor, budget: Budget, path: Path, steps: in
                     for name, weight in network.named_parameters()
                     for part, value in optimizer.state[weight].items()
                 }
-                write_checkpoint(state_path, "lst", engine, network.state_dict() | moments, facts | {"steps": step})
-    write_checkpoint(path, "lst", engine, network.state_dict(), facts | {"steps": max(done, steps)})
+                state = network.state_dict() | moments
+                write_bytes(state_path, checkpoint_bytes("lst", engine.facts, state, facts | {"steps": step}))
+    write_bytes(path, checkpoint_bytes("lst", engine.facts, network.state_dict(), facts | {"steps": max(done, steps)}))
     logger.info("The checkpoint is %s.", path)

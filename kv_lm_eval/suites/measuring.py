@@ -2,7 +2,6 @@
 
 import gc
 import platform
-import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -16,11 +15,11 @@ import torch
 import transformers
 
 from kv_lm_eval.engine import Engine, Request
+from kv_lm_eval.engine.limits import is_out_of_memory
 from kv_lm_eval.errors import UnsupportedModelError
 from kv_lm_eval.methods import Method, Setting
 
 OUT_OF_MEMORY = "out of memory"
-_NO_MEMORY = "allocate memory|out of memory|ALLOC_FAILED"  # as allocators and CUDA's libraries put it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,7 +138,7 @@ def measure(
     except UnsupportedModelError:
         return {"status": "crosses the model's RoPE switch"}
     except (RuntimeError, MemoryError) as error:
-        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and not re.search(_NO_MEMORY, str(error)):
+        if not is_out_of_memory(error):
             raise
         return {"status": OUT_OF_MEMORY}
     finally:

@@ -75,12 +75,16 @@ def add_seed_option(parser: argparse.ArgumentParser, seed: int) -> None:
 def add_loading_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_model_option(parser)
-    add("--device", help="default: a GPU if there is one")
+    add("--device", help="cpu, cuda:1, or auto to spread the model over all GPUs (default: a GPU if there is one)")
     add("--dtype", choices=["auto", "float32", "bfloat16", "float16"], help="default: float32 on a CPU, else auto")
 
 
 def add_limit_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--limit", type=typed(PositiveInt), help="take only the first samples of each task")
+
+
+def limited(options: argparse.Namespace, count: int) -> int:
+    return min(count, options.limit or count)
 
 
 def add_run_options(parser: argparse.ArgumentParser, output_dir: str, seed: int = 0) -> None:

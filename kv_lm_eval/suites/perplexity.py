@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.runs.benchmark import Benchmark, Columns, Protocol, Reference, task_column
-from kv_lm_eval.runs.files import digest
+from kv_lm_eval.runs.files import digest, encodable
 from kv_lm_eval.runs.prompts import Keep, Prompt, Task
 from kv_lm_eval.suites import options as shared
 from kv_lm_eval.suites.texts import DATASETS, documents
@@ -94,8 +94,7 @@ def _blocks(texts: Iterable[str]) -> Iterator[str]:
 
 
 def _tokens_and_bytes(texts: Iterable[str], tokenizer: Any) -> Iterator[tuple[int, int]]:
-    for block in _blocks(texts):
-        block = block.encode(errors="replace").decode()
+    for block in map(encodable, _blocks(texts)):
         encoded, done = tokenizer(block, add_special_tokens=False, return_offsets_mapping=True, verbose=False), 0
         for token, (_, end) in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True):
             yield token, len(block[done:end].encode())
@@ -123,7 +122,7 @@ def _run(options: argparse.Namespace) -> None:
     texts = documents(options.dataset, options.data_dir)
     if (limit := session.engine.anatomy.max_length) and options.seq_length > limit:
         raise UsageError(f"--seq_length {options.seq_length} exceeds the model's {limit} positions.")
-    wanted = min(options.num_samples, options.limit or options.num_samples)
+    wanted = shared.limited(options, options.num_samples)
     prompts = list(islice(windows(texts, session.engine.tokenizer, options.seq_length, prefilled), wanted))
     if not prompts:
         raise UsageError(f"The text is shorter than one window of {options.seq_length} tokens. Lower --seq_length.")

@@ -18,11 +18,13 @@ from kv_lm_eval.report.tables import Table
 from kv_lm_eval.report.text import as_terminal
 from kv_lm_eval.runs.files import checked_folder, file_name
 from kv_lm_eval.runs.predictions import FileBenchmark
+from kv_lm_eval.runs.processes import Processes
 from kv_lm_eval.runs.prompts import Task
 from kv_lm_eval.runs.scoring import Scorer
 from kv_lm_eval.runs.statistics import summarise
 from kv_lm_eval.runs.store import Store
 from kv_lm_eval.runs.study import load_studies
+from kv_lm_eval.sizes import check_size
 from kv_lm_eval.suites.options import model_name
 
 if TYPE_CHECKING:
@@ -36,6 +38,7 @@ logger = logging.getLogger(__name__)
 def sweep_settings(options: argparse.Namespace, **forced: Any) -> list[Setting]:
     """Dense, then each method at each size. A method that names its own size runs at that one only."""
     sizes = [{"ratio": ratio} for ratio in options.ratios or []] + [{"budget": size} for size in options.budgets or []]
+    check_size("settings", len(options.methods) * len(sizes), "The sweep")
     settings = [DENSE]
     for text in options.methods:
         name, own = split_setting(text)
@@ -88,13 +91,15 @@ class Workspace:
 
     def finish(self, dry_run: bool, workbook: bool = False) -> None:
         """Runs what is missing, prints the tables of these sweeps, and writes the reports of the whole folder."""
-        options, summaries = self.options, []
+        options, summaries, leads = self.options, [], Processes.launched().leads
         if dry_run:
             print(as_terminal(Table([row for sweep in self.sweeps for row in sweep.outline(self.store)])))
             return
         with Scorer(self.store) as scorer:
             for sweep in self.sweeps:
                 sweep.run(scorer)
+                if not leads:
+                    continue
                 studies = load_studies(self.store, only=sweep.plans)
                 scorer.score(studies)
                 summaries += [summarise(study) for study in studies]
@@ -103,6 +108,8 @@ class Workspace:
                     print("\nPredictions:")
                     for experiment in studies[0].experiments:
                         print(f"  {options.output_dir / benchmark.folder_of(experiment)}")
+            if not leads:
+                return
             if options.output_file:
                 write_table_json(summaries, options.output_file, options.tolerance)
             report_store(scorer, options.output_dir, options.tolerance, workbook)

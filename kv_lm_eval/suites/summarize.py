@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.runs.benchmark import Benchmark, Column, Columns, Protocol, Reference, task_column
 from kv_lm_eval.runs.downloads import hub_rows, longbench_file
-from kv_lm_eval.runs.files import Row, digest, find_data, read_jsonl, write_text
+from kv_lm_eval.runs.files import Row, digest, encodable, find_data, read_jsonl, write_text
 from kv_lm_eval.runs.prompts import Keep, Prompt, Task, Text
 from kv_lm_eval.suites import options as shared
 from kv_lm_eval.validation import NonNegativeInt, PositiveInt
@@ -60,13 +60,9 @@ def dataset_rows(name: str, data_dir: Path | None) -> Iterator[Row]:
 
 def summary_prompt(dataset: Dataset, row: Row, tokenizer: Any, length: int, question_seen: bool) -> Prompt:
     """Only the text is cut, so the cue at the end stays."""
-    text = row[dataset.text].encode(errors="replace").decode()
-    ends = [
-        end
-        for _, end in tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)[
-            "offset_mapping"
-        ]
-    ]
+    text = encodable(row[dataset.text])
+    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    ends = [end for _, end in encoded["offset_mapping"]]
     kept = min(len(ends), length)
     while kept >= 0:
         context = dataset.opening + (text if kept == len(ends) else text[: ends[kept - 1]] if kept else "")
@@ -96,14 +92,8 @@ def time_alone(
         for index, prompt in enumerate(prompts):
             start = time.perf_counter()
             [[answer]] = engine.generate([prompt.request()], [setting], **options)
-            keep(
-                index,
-                column,
-                {
-                    "output": [math.nan if setting.recoder else time.perf_counter() - start, len(answer.tokens)],
-                    "cache": None,
-                },
-            )
+            seconds = math.nan if setting.recoder else time.perf_counter() - start
+            keep(index, column, {"output": [seconds, len(answer.tokens)], "cache": None})
 
 
 def _number(place: int, scale: float = 100) -> Any:
@@ -155,12 +145,7 @@ def _run(options: argparse.Namespace) -> None:
     from kv_lm_eval.suites.session import Session
 
     session, dataset = Session(options), DATASETS[options.dataset]
-    rows = list(
-        islice(
-            dataset_rows(options.dataset, options.data_dir),
-            min(options.num_samples, options.limit or options.num_samples),
-        )
-    )
+    rows = list(islice(dataset_rows(options.dataset, options.data_dir), shared.limited(options, options.num_samples)))
     if not rows:
         raise UsageError(f"{options.dataset} has no rows.")
     from kv_lm_eval.suites.measuring import hardware

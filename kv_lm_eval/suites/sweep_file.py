@@ -2,12 +2,12 @@
 
 import argparse
 from collections.abc import Mapping
-from importlib.resources import files
 from pathlib import Path
 from typing import Any, NoReturn
 
 from kv_lm_eval.errors import UsageError, unknown_name
 from kv_lm_eval.runs.files import read_text
+from kv_lm_eval.sizes import check_size
 from kv_lm_eval.suites import options as shared
 from kv_lm_eval.validation import converted
 
@@ -31,6 +31,22 @@ class _SuiteParser(argparse.ArgumentParser):
         }
 
 
+def _loader() -> Any:
+    import yaml
+
+    class Loader(yaml.BaseLoader):
+        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+            """Otherwise the second of two equal keys would silently replace the first."""
+            seen = set()
+            for key, _ in node.value:
+                if isinstance(key.value, str) and key.value in seen:
+                    raise yaml.YAMLError(f"line {key.start_mark.line + 1} gives {key.value} a second time.")
+                seen.add(key.value if isinstance(key.value, str) else None)
+            return super().construct_mapping(node, deep)
+
+    return Loader
+
+
 def _load(name: str) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """The options for all suites, and each suite's own. Paths in a file are relative to it."""
     import yaml
@@ -38,17 +54,22 @@ def _load(name: str) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     path = Path(name)
     if not path.is_file() and name not in PRESETS:
         raise UsageError(f"{name} is neither a file nor a preset ({', '.join(PRESETS)}).")
-    text = (
-        read_text(path) if path.is_file() else files(__package__).joinpath("presets", f"{name}.yaml").read_text("utf-8")
-    )
+    source = path if path.is_file() else Path(__file__).with_name("presets") / f"{name}.yaml"
+    check_size("bytes in a sweep file", source.stat().st_size, name)
+    text = read_text(source)
     try:
-        content = yaml.load(text, yaml.BaseLoader)  # all text, as on a command line
-    except yaml.YAMLError as error:
+        content = yaml.load(text, _loader())  # all text, as on a command line
+    except (yaml.YAMLError, RecursionError) as error:
         raise UsageError(f"{name} is not valid YAML: {error}") from None
     suites = content.pop("suites", None) if isinstance(content, dict) else None
     if not (isinstance(suites, list) and suites and all(isinstance(each, dict) and "suite" in each for each in suites)):
         raise UsageError(f"{name} needs a list `suites`, each with a `suite` such as perplexity.")
     for entry in (content, *suites):
+        for key, value in entry.items():
+            if not all(isinstance(item, str) for item in (value if isinstance(value, list) else [value])):
+                raise UsageError(
+                    f"{name}: {key} should be a value or a list of values. Write h2o:num_sink=4 without spaces."
+                )
         for key in entry.keys() & _PATHS:
             entry[key] = path.parent / Path(str(entry[key])).expanduser()
         for key in entry.keys() & _NAMES_OR_PATHS:
@@ -64,9 +85,8 @@ def _parse(
     """A suite's options: the command line's over its own, and its own over the file's."""
     commands, parser = shared.installed_commands(), _SuiteParser(allow_abbrev=False)
     suites = sorted(commands.keys() - {"run", "inspect", "train-lst", "calibrate", "delta-k", "check"})
-    if entry["suite"] not in suites:
-        raise unknown_name("suite", entry["suite"], suites)
-    commands[entry["suite"]](parser)
+    [suite] = shared.chosen_names("suite", [str(entry["suite"])], suites)
+    commands[suite](parser)
     flags, own = parser.flags(), {key: value for key, value in entry.items() if key != "suite"}
     for key in own:
         if key not in flags:

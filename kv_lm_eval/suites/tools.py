@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kv_lm_eval.errors import UsageError
-from kv_lm_eval.runs.files import digest
+from kv_lm_eval.runs.files import digest, write_bytes
 from kv_lm_eval.suites import options as shared
 from kv_lm_eval.suites.summarize import DATASETS
 from kv_lm_eval.validation import NonNegativeInt, PositiveInt
@@ -63,17 +63,15 @@ def _train_lst(options: argparse.Namespace) -> None:
 def _calibrate(options: argparse.Namespace) -> None:
     from tqdm import tqdm
 
-    from kv_lm_eval.methods.checkpoints import default_checkpoint, read_checkpoint
+    from kv_lm_eval.methods.checkpoints import checkpoint_bytes, default_checkpoint, read_checkpoint
     from kv_lm_eval.suites.calibration import calibrate
-    from kv_lm_eval.suites.lst_training import write_checkpoint
 
     options.num_samples = options.num_samples or {"kvquant": 16, "palu": 256}[options.method]
     engine, windows = _training_windows(options, "Salesforce/wikitext", "text", name="wikitext-2-raw-v1")
     path, text = options.output_file or default_checkpoint(options.method, engine.facts.name), digest(windows.tolist())
     if not path.exists():
-        write_checkpoint(
-            path, options.method, engine, calibrate(options.method, engine, tqdm(windows, "calibrate")), {"text": text}
-        )
+        tensors = calibrate(options.method, engine, tqdm(windows, "calibrate"))
+        write_bytes(path, checkpoint_bytes(options.method, engine.facts, tensors, {"text": text}))
     elif read_checkpoint(options.method, path, engine.facts)[1]["text"] != text:
         raise UsageError(f"{path} was calibrated on other text. Delete it, or give another --output_file.")
     print(path)

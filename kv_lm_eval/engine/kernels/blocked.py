@@ -85,7 +85,7 @@ def causal_weights(q: Tensor, k: Tensor, rule: AttentionRule) -> Iterator[tuple[
         scores[..., first - start :].masked_fill_(index[first:end, None] < index[first:end], -torch.inf)
         if rule.window:
             scores.masked_fill_(index[first:end, None] - index[start:end] >= rule.window, -torch.inf)
-        yield slice(first, end), slice(start, end), scores.softmax(-1)
+        yield slice(first, end), slice(start, end), rule.softmax(scores)
 
 
 def column_sums(q: Tensor, k: Tensor, rule: AttentionRule) -> Tensor:

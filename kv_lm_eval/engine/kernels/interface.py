@@ -23,6 +23,26 @@ class AttentionRule:
     scale: float
     softcap: float | None = None
     window: int | None = None  # a query sees this many positions, its own included
+    sinks: Tensor | None = None  # per query head: a logit that joins every softmax, and has no value
+
+    def with_sinks(self, log_totals: Tensor, head_axis: int) -> Tensor:
+        """Log-sum-exps over keys, with the sink added."""
+        if self.sinks is None:
+            return log_totals
+        return log_totals.logaddexp(self.sinks.float().view(-1, *[1] * (log_totals.dim() - 1 - head_axis)))
+
+    def drained(self, out: Tensor, log_totals: Tensor) -> Tensor:
+        """Attention's output, (batch, heads, queries, d), less the share that goes to the sink."""
+        if self.sinks is None:
+            return out
+        return (out * (log_totals - self.with_sinks(log_totals, 1)).exp()[..., None]).to(out.dtype)
+
+    def softmax(self, logits: Tensor) -> Tensor:
+        """Of (batch, KV heads, group, queries, keys)."""
+        if self.sinks is None:
+            return logits.softmax(-1)
+        totals = self.with_sinks(logits.logsumexp(-1).flatten(1, 2), 1)
+        return (logits - totals.view(*logits.shape[:4], 1)).exp()
 
 
 @dataclass(frozen=True)
@@ -59,11 +79,12 @@ class Reader(ABC):
 class Backend(ABC):
     capturable: ClassVar[bool]  # whether its reader may run inside a CUDA graph
 
-    def causal(self, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:
-        """Prefill attention. q is (batch, heads, n, d), k and v have KV heads. Returns (batch, n, heads, d)."""
+    def causal(self, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule, skipped: int = 0) -> Tensor:
+        """Prefill attention, as (batch, n - skipped, heads, d). q is (batch, heads, n, d); k and v have KV heads."""
         length = q.shape[2]
-        if rule.softcap or (rule.window or length) < length or q.device.type not in ("cpu", "cuda"):
-            return self.general_causal(q, k, v, rule)
+        plain = not rule.softcap and rule.sinks is None and (rule.window or length) >= length
+        if not (plain and (q.is_cuda or (q.is_cpu and not skipped))):
+            return self.general_causal(q, k, v, rule, skipped)
         if q.is_cuda and (q.dtype == torch.float32 or torch.cuda.get_device_capability(q.device) < (8, 0)):
             # Only the memory-efficient kernel serves these; with grouped heads SDPA would build the n x n matrix.
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
@@ -74,10 +95,10 @@ class Backend(ABC):
             out = F.scaled_dot_product_attention(
                 q, k, v, is_causal=True, scale=rule.scale, enable_gqa=q.shape[1] != k.shape[1]
             )
-        return out[:, :, :length].transpose(1, 2)
+        return out[:, :, skipped:length].transpose(1, 2)
 
     @abstractmethod
-    def general_causal(self, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:
+    def general_causal(self, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule, skipped: int = 0) -> Tensor:
         """`causal` for what fused SDPA cannot do in linear memory."""
 
     @abstractmethod
@@ -89,6 +110,8 @@ class Backend(ABC):
     def reader(self, cache: Cache, layout: Layout) -> Reader: ...
 
 
-def merge_parts(outputs: Tensor, log_totals: Tensor) -> Tensor:
-    """Joins attention over disjoint sets of keys: (parts, ..., d), with each part's log-sum-exp as (parts, ...)."""
-    return (outputs * log_totals.softmax(0)[..., None]).sum(0)
+def merge_parts(outputs: Tensor, log_totals: Tensor, rule: AttentionRule) -> Tensor:
+    """Joins attention over disjoint sets of keys: (parts, tokens, heads, d), with each part's log-sum-exp."""
+    if rule.sinks is not None:
+        log_totals = torch.cat([log_totals, rule.sinks.to(log_totals).expand_as(log_totals[:1])])
+    return (outputs * log_totals.softmax(0)[: len(outputs), ..., None]).sum(0)

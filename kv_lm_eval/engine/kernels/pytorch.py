@@ -90,7 +90,7 @@ class PyTorchReader(Reader):
         outputs, log_totals = zip(
             self._attend_forks(layer, q, rule), attend_own(q, own_keys, own_values, rule), strict=True
         )
-        return merge_parts(torch.stack(outputs), torch.stack(log_totals)).to(q.dtype)
+        return merge_parts(torch.stack(outputs), torch.stack(log_totals), rule).to(q.dtype)
 
     def _attend_forks(self, layer: int, q: Tensor, rule: AttentionRule) -> tuple[Tensor, Tensor]:
         entries, rectangles = self.cache.layers[layer], self._by_span(q.device)
@@ -164,8 +164,8 @@ def _attend_rectangle(
 class PyTorchBackend(Backend):
     capturable = False
 
-    def general_causal(self, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:
-        return blocked.self_attention(q, k, v, rule)[0].transpose(1, 2)
+    def general_causal(self, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule, skipped: int = 0) -> Tensor:
+        return rule.drained(*blocked.self_attention(q[:, :, skipped:], k, v, rule)).transpose(1, 2)
 
     def column_sums(self, q: Tensor, k: Tensor, rule: AttentionRule) -> Tensor:
         return blocked.column_sums(q, k, rule)

@@ -64,7 +64,7 @@ def _attend(
             CACHED=runs is not None,
             **_constants(q, k, rule),
         )
-    return out[0] if parts == 1 else merge_parts(out, log_totals).to(q.dtype)
+    return out[0] if parts == 1 and rule.sinks is None else merge_parts(out, log_totals, rule).to(q.dtype)
 
 
 class TritonReader(Reader):
@@ -117,7 +117,7 @@ def _split_runs(lengths: Tensor, tiles: int) -> tuple[int, int]:
 class TritonBackend(Backend):
     capturable = True
 
-    def general_causal(self, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:
+    def general_causal(self, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule, skipped: int = 0) -> Tensor:
         batch, _, length, _ = q.shape
         constants = _constants(q, k, rule)
         lanes = _lanes(constants, decoding=False)
@@ -129,7 +129,7 @@ class TritonBackend(Backend):
         tiles = torch.stack([torch.zeros_like(first), first, (length - offset).clamp(max=width), first - reach], 1)
         packed = [x.transpose(0, 1).flatten(1, 2) for x in (q, k, v)]
         slot_tables = slots, slots, torch.full_like(slots, batch * length)
-        return _attend(packed, rule, tiles, lanes, slot_tables).unflatten(0, (batch, length))
+        return _attend(packed, rule, tiles, lanes, slot_tables).unflatten(0, (batch, length))[:, skipped:]
 
     def column_sums(self, q: Tensor, k: Tensor, rule: AttentionRule) -> Tensor:
         q, k = _rows_contiguous(q, k)
@@ -141,6 +141,7 @@ class TritonBackend(Backend):
         query_blocks, key_blocks = (triton.cdiv(size, constants["BLOCK"]) for size in (count, length))
         with torch.cuda.device_of(q):
             kernels.row_log_totals[batch * heads, query_blocks](q, k, log_totals, *sizes, **constants)
+            log_totals = rule.with_sinks(log_totals, 1)
             kernels.column_sums[batch * heads, key_blocks](q, k, log_totals, sums, *sizes, **constants)
         return sums.mean(2)
 

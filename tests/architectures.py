@@ -126,6 +126,7 @@ OVERRIDES = {
     },
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 8},
+    "mimo_v2_flash": {"v_head_dim": 8},  # narrower than its keys, as by default
     "minimax_m3_vl_text": {
         "layer_types": [FULL, INDEXED],
         "index_n_heads": 2,
@@ -173,6 +174,8 @@ def shrink(default):
             small[name] = SETTINGS[name]
         elif name in CEILING and isinstance(value, int):
             small[name] = min(value, CEILING[name])
+        elif name == "rope_parameters" and "original_max_position_embeddings" in (value or {}):
+            small[name] = value | {"original_max_position_embeddings": 32}
         elif name.endswith(("_token_id", "_token_index")) and isinstance(value, int) and value >= VOCABULARY:
             small[name] = 3
     if "kv_lora_rank" in fields:  # latent attention has no grouped heads

@@ -1,4 +1,4 @@
-"""Runs every causal architecture of transformers through the engine. As a script, it rewrites docs/models.md's table."""
+"""Runs every causal architecture of transformers through the engine. As a script, it rewrites the docs' table."""
 
 import re
 from collections import defaultdict
@@ -35,15 +35,21 @@ def verdict(model_type):
     if model_type in UNBUILDABLE:
         return f"Not run: {UNBUILDABLE[model_type]}"
     model = tiny_architecture(model_type)
+    model.generation_config = transformers.GenerationConfig()
     try:
         engine = Engine(model)
     except UnsupportedModelError as error:
         assert type(model).__name__ in str(error)
-        reason = re.sub(r" \(.*| by [\d.e+-]+$| by nan$", "", str(error).partition("): ")[2].removesuffix("."), flags=re.S)
+        reason = re.sub(
+            r" \(.*| by [\d.e+-]+$| by nan$", "", str(error).partition("): ")[2].removesuffix("."), flags=re.S
+        )
         return f"Refused: {reason}"
-    requests, settings = [Request(tokens(61), tokens(9)), Request(tokens(12), tokens(2))], ["snapkv:ratio=1", "h2o:ratio=4"]
+    requests, settings = (
+        [Request(tokens(61), tokens(9)), Request(tokens(12), tokens(2))],
+        ["snapkv:ratio=1", "h2o:ratio=4"],
+    )
     scores = engine.score(requests, settings)
-    answers = engine.generate(requests, settings, max_new_tokens=3, eos_token_id=[], forced_eos_token_id=None)
+    answers = engine.generate(requests, settings, max_new_tokens=3, eos_token_id=[])
     for request, own_scores, own_answers in zip(requests, scores, answers, strict=True):
         check(request, own_scores[0], own_answers[0], lambda *text: logprobs(model, *text))
     [[kept]] = engine.kept_positions(requests[:1], settings[1:])

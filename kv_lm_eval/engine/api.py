@@ -20,6 +20,7 @@ from kv_lm_eval.engine.kernels.verification import verify_backend
 from kv_lm_eval.engine.limits import plan_limits
 from kv_lm_eval.engine.loading import load_model, load_tokenizer
 from kv_lm_eval.engine.options import Options
+from kv_lm_eval.engine.overrides import cpu_linears, overriding
 from kv_lm_eval.engine.prefill import Fork, Prefilled
 from kv_lm_eval.engine.projections import projection_of, projections
 from kv_lm_eval.engine.requests import Encoded, Request, encode
@@ -74,6 +75,7 @@ class Engine:
         self.model, self.tokenizer = model, tokenizer
         self._autocast, self._max_rows, self._max_cache_bytes = autocast, max_rows, max_cache_bytes
         self._one_batch = one_batch
+        self._linears = {} if fuse or autocast else cpu_linears(model)
         with refusing_by_name(model), self._inference():
             self._probe = Probe.run(model)
             self.anatomy = examine(model, self._probe, max_length)
@@ -207,7 +209,7 @@ class Engine:
         # A graph's step must be safe to run twice, which one that moves a recurrent state on is not.
         graphs = self._backend.capturable and len(homes) == 1 and homes.pop().type == "cuda" and not anatomy.recurrence
         routed = RoutedModel(model, len(anatomy.layers), None, anatomy.plain_head, anatomy.recurrence)
-        with self._inference(), using_attention(model, IMPLEMENTATION):
+        with self._inference(), using_attention(model, IMPLEMENTATION), overriding(self._linears):
             yield Runtime(routed, anatomy, self._backend, limits, self.tokenizer, graphs)
 
     def _check(self) -> None:

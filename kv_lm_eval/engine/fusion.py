@@ -2,16 +2,16 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from transformers import AttentionInterface
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from kv_lm_eval.engine.anatomy import Anatomy
+from kv_lm_eval.engine.overrides import overriding
 from kv_lm_eval.engine.routing import IMPLEMENTATION, routed_attention
 
 # Tokens times weights. On a large GPU that is two to three minutes of prefill, and compiling takes under one.
@@ -31,17 +31,15 @@ class Fusion:
         self._work, self._checked = 0, False
 
     @cached_property
-    def _compiled(self) -> list[Callable[..., Any]]:
+    def _compiled(self) -> dict[Any, Callable[..., Any]]:
         """Layers of one class share their compiled code. Attention stays outside it."""
         AttentionInterface.register(IMPLEMENTATION, torch.compiler.disable(routed_attention))
-        return [torch.compile(layer.forward, dynamic=True) for layer in self._layers]
+        return {layer: torch.compile(layer.forward, dynamic=True) for layer in self._layers}
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         # By default, compiled code would silently skip a hook that is added later.
-        with ExitStack() as undo, torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):
-            for layer, forward in zip(self._layers, self._compiled, strict=True):
-                undo.enter_context(patch.object(layer, "forward", forward))
+        with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False), overriding(self._compiled):
             yield
 
     def repays(self, tokens: int, check: Callable[[], None]) -> bool:

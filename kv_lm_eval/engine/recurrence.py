@@ -7,17 +7,17 @@ that holds those rows' states, and packs the outputs again.
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache
 
+from kv_lm_eval.engine.overrides import overriding
 from kv_lm_eval.errors import UnsupportedModelError
 
 _KINDS = ("conv_states", "recurrent_states")
@@ -122,16 +122,11 @@ class Recurrence:
         assert out is not None
         return out[None]
 
-    @contextmanager
-    def mixing(self, runs: Sequence[Runs] | None) -> Iterator[None]:
+    def mixing(self, runs: Sequence[Runs] | None) -> AbstractContextManager[None]:
         if self and runs is None:
             raise UnsupportedModelError("This does not run on a model with recurrent layers.")
         batches = list(_batches(runs)) if self and runs else []
-        with ExitStack() as patches:
-            for mixer in self.mixers if batches else ():
-                mix = partial(self._mix, mixer, mixer.module.forward, batches)
-                patches.enter_context(patch.object(mixer.module, "forward", mix))
-            yield
+        return overriding({x.module: partial(self._mix, x, x.module.forward, batches) for x in self.mixers if batches})
 
 
 def find_recurrence(model: Any, ids: Tensor, used: Any) -> Recurrence:

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import count
 from typing import Any, NamedTuple
 
 import torch
@@ -42,12 +44,8 @@ def joined(passes: Sequence[Pass]) -> Pass:
     return Pass(torch.cat([each.positions for each in passes]), attend, [x for each in passes for x in each.runs])
 
 
-@dataclass
-class _Route:
-    """Numbers the attention layers as they call. Its one class also keeps compiled layers from recompiling."""
-
-    attend: Attend
-    calls: int = 0
+# Some models pass no keyword argument on to their attention. Attention layers are numbered as they call.
+_current_pass: ContextVar[tuple[Iterator[int], Attend]] = ContextVar("current_pass")
 
 
 class _Finished(Exception):
@@ -61,7 +59,6 @@ def routed_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    kv_route: _Route | None = None,
     scaling: float | None = None,
     softcap: float | None = None,
     sliding_window: int | None = None,
@@ -69,18 +66,14 @@ def routed_attention(
     position_ids: Tensor | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
-    if kv_route is None:
-        raise UnsupportedModelError("it does not pass keyword arguments on to its attention")
     for name, extra in {"attention_mask": attention_mask, **extras}.items():
         if isinstance(extra, Tensor):
             raise UnsupportedModelError(f"its attention takes {name}, which the engine does not apply")
-    if extras.get("is_causal") is False or not getattr(module, "is_causal", True):
-        raise UnsupportedModelError("its attention is not causal")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     rule = AttentionRule(scale, softcap, sliding_window or None, None if s_aux is None else s_aux.detach().flatten())
-    kv_route.calls += 1
+    layers, attend = _current_pass.get()
     with torch.autocast(query.device.type, enabled=False):  # under autocast, RoPE leaves q and k wider than v
-        out = kv_route.attend(kv_route.calls - 1, query[0].to(value.dtype), key[0].to(value.dtype), value[0], rule)
+        out = attend(next(layers), query[0].to(value.dtype), key[0].to(value.dtype), value[0], rule)
     return out[None], None
 
 
@@ -123,10 +116,12 @@ class RoutedModel:
 
     def logits(self, tokens: Tensor, positions: Tensor, attend: Attend, runs: Sequence[Runs] | None = None) -> Tensor:
         """(tokens, vocabulary). No anchor is added: a long row that is decoding is its own."""
-        with self.recurrence.mixing(runs):
-            output = self.model(
-                input_ids=tokens[None], position_ids=positions[None].long(), use_cache=False, kv_route=_Route(attend)
-            )
+        before = _current_pass.set((count(), attend))
+        try:
+            with self.recurrence.mixing(runs):
+                output = self.model(input_ids=tokens[None], position_ids=positions[None].long(), use_cache=False)
+        finally:
+            _current_pass.reset(before)
         return output.logits[0]
 
     def _anchored_logits(

@@ -5,19 +5,22 @@ Commands run in this process after a warm-up, so imports are left out. Loading t
 
 import argparse
 import io
-import json
 import math
 import random
+import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 from kv_lm_eval import Engine, Request
 from kv_lm_eval.cli import main as kv_eval
+from kv_lm_eval.engine import CacheSize
 from kv_lm_eval.methods import Setting
 from kv_lm_eval.runs.files import digest
+from kv_lm_eval.runs.scoring import sample_key
 from kv_lm_eval.runs.store import Store
 from kv_lm_eval.runs.study import result_key
 from kv_lm_eval.suites.texts import books
@@ -30,7 +33,7 @@ METHODS = ["snapkv", "pyramidkv", "h2o", "tova", "streaming"]
 def seconds(*arguments: object) -> float:
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()) as log:
         start = time.perf_counter()
-        status = kv_eval([*map(str, arguments), *([] if arguments[0] == "report" else ["--output_dir", folder])])
+        status = kv_eval([*map(str, arguments), "--output_dir", folder])
         if status:
             raise SystemExit(log.getvalue())
         return time.perf_counter() - start
@@ -69,37 +72,47 @@ def streaming(data: Path) -> None:
     )
 
 
-def report(data: Path) -> None:
-    """A made-up store the size of a finished LongBench sweep: 4,750 samples under 21 settings."""
-    budgets = (128, 256, 512, 1024, 2048)
-    settings = [
-        Setting.parse("dense"),
-        *(Setting.create(name, budget=size) for name in METHODS[:4] for size in budgets),
-    ]
-    records = [{"key": digest(each.describe()), "label": str(each), "resolved": each.describe()} for each in settings]
+def _made_up_store(folder: Path, samples: int, settings: int) -> None:
+    """A finished LongBench sweep, written by eight processes. `samples` multiplies the official 4,750."""
+    sized = (Setting.create(METHODS[at % 4], budget=128 + 32 * (at // 4)) for at in range(settings - 1))
+    every = [Setting.parse("dense"), *sized]
+    records = [{"key": digest(each.describe()), "label": str(each), "resolved": each.describe()} for each in every]
     study = {"benchmark": "longbench", "model": {"name": "made-up"}, "protocol": {}, "departures": {}}
-    reference = {"answers": ["Paragraph 7"], "all_classes": ["Paragraph 7"], "length": 1}
-    with tempfile.TemporaryDirectory() as folder:
-        store = Store(Path(folder))
-        for task in LONGBENCH.tasks:
-            keys = [digest(task, index) for index in range(LONGBENCH.official_samples(task) or 0)]
-            samples = [{"request": key, "reference": reference, "truncated": False, "thinking": False} for key in keys]
-            plan = {"study": study | {"scoring": LONGBENCH.default_scoring}, "task": task, "run": "", "created": 0}
-            store.put(
-                "plan",
-                task,
-                plan | {"source": {}, "options": {}, "versions": {}, "settings": records, "samples": samples},
-            )
-            for setting, record in zip(settings, records, strict=True):
+    stores, scoring = [Store(folder) for _ in range(8)], LONGBENCH.default_scoring
+    for task in LONGBENCH.tasks:
+        keys = [digest(task, index) for index in range(samples * (LONGBENCH.official_samples(task) or 0))]
+        references = [{"answers": ["Paragraph 7"], "all_classes": ["7"], "length": at} for at in range(len(keys))]
+        rows = [
+            {"request": key, "reference": reference, "truncated": False, "thinking": False}
+            for key, reference in zip(keys, references, strict=True)
+        ]
+        plan = {"study": study | {"scoring": scoring}, "task": task, "run": "", "created": 0, "source": {}}
+        stores[0].put("plan", task, plan | {"options": {}, "versions": {}, "settings": records, "samples": rows})
+        for at, (key, reference) in enumerate(zip(keys, references, strict=True)):
+            store, sample = stores[at % 8], sample_key(LONGBENCH, task, reference, scoring)
+            for setting, record in zip(every, records, strict=True):
                 kept = setting.budget or 8192
-                cache = {"seen": 8192, "kept": kept, "bytes": kept << 17, "dense_bytes": 1 << 30, "shrunk": False}
-                for key in keys:
-                    output = f"Paragraph {random.randrange(9)}" + " and so on" * 10
-                    store.put("result", result_key(key, record), {"output": output, "cache": cache})
-        seconds("report", folder)
-        again = seconds("report", folder)
-        count = len(json.loads(Path(folder, "tables", "longbench.json").read_text())["studies"][0]["experiments"])
-    print(f"Reporting {count} settings x 4,750 samples again: {again:.1f} s")
+                cache = CacheSize(8192.0, float(kept), kept << 17, 1 << 30, kept << 10, shrunk=False)
+                output = f"Paragraph {random.random()}" + " and so on" * 10
+                result = {"output": output, "cache": vars(cache), "new_tokens": 32, "finish_reason": "length"}
+                store.put("result", result_key(key, record), result)
+                store.put("score", digest(sample, output), random.random())  # as a run leaves it
+
+
+def report(data: Path) -> None:
+    """`kv-eval report` as a process of its own, on a usual sweep and on ten times its samples or settings."""
+    program = "import resource, sys; from kv_lm_eval.cli import main; status = main(['report', sys.argv[1]]); "
+    program += "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss); sys.exit(status)"
+    for samples, settings in ((1, 21), (10, 21), (1, 211)):
+        with tempfile.TemporaryDirectory() as folder:
+            with ProcessPoolExecutor(1) as apart:  # a child would count this process's memory as its own
+                apart.submit(_made_up_store, Path(folder), samples, settings).result()
+            start = time.perf_counter()
+            peak = int(subprocess.check_output([sys.executable, "-c", program, folder]).split()[-1]) / 2**20
+            spent = time.perf_counter() - start
+            print(
+                f"Reporting {settings} settings x {4750 * samples:,} samples: {spent:.1f} s, {peak:.1f} GiB", flush=True
+            )
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -39,12 +39,17 @@ JOBS = {
     "gpu-sweep": Job("cuda", 8, 8192, 128, _sweep(8192, "snapkv h2o streaming tova", [128, 256, 512, 1024, 2048]), 1),
     "gpu-one": Job("cuda", 32, 8192, 128, [("snapkv", 2048)], 4),
 }
+# These show what fits in memory. kvpress does not run them.
+JOBS |= {
+    "gpu-128k": Job("cuda", 1, 131072 - 128, 128, _sweep(131072, "snapkv h2o", [2048]), 0),
+    "gpu-32k": replace(JOBS["gpu-sweep"], prompts=2, length=32768, peer_prompts=0),
+}
 
 
 def load_model(device: str) -> Any:
     if device == "cpu":
         return transformers.AutoModelForCausalLM.from_pretrained(SMALL_MODEL, dtype=torch.float32)
-    config = transformers.MistralConfig(sliding_window=None, max_position_embeddings=32768)  # the defaults are 7B's
+    config = transformers.MistralConfig(sliding_window=None, max_position_embeddings=131072)  # the defaults are 7B's
     with torch.device(device):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
@@ -52,7 +57,7 @@ def load_model(device: str) -> Any:
 def ours(model: Any, job: Job) -> Generate:
     from kv_lm_eval import Engine, Request
 
-    engine = Engine(model)
+    engine = Engine(model, fuse=job.device == "cuda")  # as in a long job; the warm-up compiles
     settings = [method if method == "dense" else f"{method}:budget={budget}" for method, budget in job.settings]
 
     def generate(prompts: torch.Tensor, new_tokens: int) -> None:
@@ -94,14 +99,14 @@ def measure(side: str, job: Job) -> dict[str, Any]:
     generate = {"ours": ours, "kvpress": kvpress}[side](model, job)
     prompts = torch.randint(100, 32000, (job.prompts if side == "ours" else job.peer_prompts, job.length))
     # A GPU compiles kernels and plans for each new length, so it warms up on the very shapes that are timed.
-    if job.device == "cuda":
-        generate(prompts, job.new_tokens)
-    else:
-        generate(prompts[:1, :200], 2)
     start = time.perf_counter()
+    generate(*((prompts, job.new_tokens) if job.device == "cuda" else (prompts[:1, :200], 2)))
+    warm_up, start = time.perf_counter() - start, time.perf_counter()
     generate(prompts, job.new_tokens)  # both sides end by reading tokens back, which waits for the device
     return {
         "seconds": (time.perf_counter() - start) / len(prompts),
+        "warm_up": warm_up,
+        "peak": f", peak {torch.cuda.max_memory_allocated() / 2**30:.0f} GiB" if job.device == "cuda" else "",
         "hardware": torch.cuda.get_device_name() if job.device == "cuda" else f"{torch.get_num_threads()} threads",
         "versions": f"torch {torch.__version__}, transformers {transformers.__version__}",
     }
@@ -119,11 +124,12 @@ def main() -> None:
     pythons = {"ours": sys.executable} | ({"kvpress": options.kvpress_python} if options.kvpress_python else {})
     for name in options.jobs:
         seconds = {}
-        for side, python in pythons.items():
+        for side, python in list(pythons.items())[: 2 if JOBS[name].peer_prompts else 1]:
             output = subprocess.check_output([python, __file__, name, "--side", side], text=True)
             result = json.loads(output.splitlines()[-1])
             seconds[side] = result["seconds"]
-            print(f"{name} {side}: {seconds[side]:.3f} s a prompt ({result['hardware']}; {result['versions']})")
+            details = "warm-up {warm_up:.1f} s{peak}; {hardware}; {versions}".format(**result)
+            print(f"{name} {side}: {seconds[side]:.3f} s a prompt ({details})")
         if "kvpress" in seconds:
             print(f"{name}: {seconds['kvpress'] / seconds['ours']:.1f}x kvpress", flush=True)
 

@@ -21,6 +21,23 @@ def write_rows(path, rows):
     path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
 
 
+def write_letters_task(folder):
+    """An lm-eval task of nine documents. Returns the folder to include."""
+    write_rows(folder / "rows.jsonl", [{"text": "the tide " * (4 + n), "gold": n % 2} for n in range(9)])
+    task = {
+        "task": "letters",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(folder / "rows.jsonl")}},
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        "doc_to_text": "text",
+        "doc_to_choice": ["a", "b"],
+        "doc_to_target": "gold",
+    }
+    write_rows(folder / "tasks" / "letters.yaml", [task])
+    return folder / "tasks"
+
+
 def read_rows(path):
     return [json.loads(line) for line in path.read_bytes().splitlines()]
 

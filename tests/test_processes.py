@@ -11,7 +11,7 @@ import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from running import kv_eval, longbench_rows, read_rows, stored, table, write_rows
+from running import kv_eval, longbench_rows, read_rows, stored, table, write_letters_task, write_rows
 
 from kv_lm_eval.runs.processes import Processes
 
@@ -34,18 +34,7 @@ def suites(tmp_path, folder):
     """A sweep file with generation, and an lm-eval task."""
     for task in ("hotpotqa", "qasper", "gov_report"):
         write_rows(tmp_path / "data" / f"{task}.jsonl", longbench_rows(6))
-    write_rows(tmp_path / "rows.jsonl", [{"text": "the tide " * (4 + n), "gold": n % 2} for n in range(9)])
-    task = {
-        "task": "letters",
-        "dataset_path": "json",
-        "dataset_kwargs": {"data_files": {"test": str(tmp_path / "rows.jsonl")}},
-        "test_split": "test",
-        "output_type": "multiple_choice",
-        "doc_to_text": "text",
-        "doc_to_choice": ["a", "b"],
-        "doc_to_target": "gold",
-    }
-    write_rows(tmp_path / "tasks" / "letters.yaml", [task])
+    write_letters_task(tmp_path)
     suites = [
         {"suite": "longbench", "data_dir": "data", "max_new_tokens": 150},
         {"suite": "zeroshot", "tasks": "letters", "include_path": "tasks"},

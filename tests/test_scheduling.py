@@ -12,6 +12,7 @@ from tiny import stock_generation, tiny_model
 from kv_lm_eval import Engine, Request
 from kv_lm_eval.engine import fusion
 from kv_lm_eval.engine.batching import share_contexts, share_prefixes
+from kv_lm_eval.engine.cache import Cache
 from kv_lm_eval.engine.requests import Encoded
 from kv_lm_eval.errors import TooLargeError
 from kv_lm_eval.suites.contract import close, stock_logprobs, tokens
@@ -90,6 +91,30 @@ def test_a_sample_that_cannot_fit_is_named_after_the_others_finish(llama, engine
     assert "request 1 (501 tokens)" in str(caught.value) and "prefill_chunk" in str(caught.value)
     assert heard == {(0, 0), (0, 1), (2, 0), (2, 1)}
     assert llama.config._attn_implementation == "eager"
+
+
+def test_the_settings_that_fit_finish_when_dense_does_not(engine, monkeypatch):
+    real, heard = Cache.__init__, []
+
+    def limited(cache, anatomy, shapes):
+        if sum(shape[0] for shape in shapes) > 200:
+            raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+        real(cache, anatomy, shapes)
+
+    monkeypatch.setattr(Cache, "__init__", limited)
+    with pytest.raises(TooLargeError, match="request 0"):
+        engine.generate(
+            [Request(tokens(500))],
+            ["dense", "tova:ratio=4"],
+            max_new_tokens=2,
+            on_result=lambda *x: heard.append(x[:2]),
+        )
+    assert heard == [(0, 1)]
+
+
+def test_streams_that_never_fit_end_in_an_error(llama, engine):
+    with passes(llama, lambda _: True), pytest.raises(TooLargeError):
+        engine.score([Request([1], tokens(30))], ["dense", SETTINGS[-1], "h2o:budget=9:online=true"])
 
 
 def test_layers_compile_once_and_give_the_stock_results(monkeypatch):

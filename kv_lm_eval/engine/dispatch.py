@@ -3,7 +3,8 @@
 import gc
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any
 
 import torch
@@ -31,6 +32,12 @@ class Call:
     settings: Sequence[Setting]
     new_tokens: int | None = None  # None when scoring
     compare: bool = False
+    _missing: set[tuple[int, int]] = field(default_factory=set)  # (request, setting)
+    _batch: list[Job] = field(default_factory=list)  # the latest
+
+    def _wanted(self, job: Job) -> set[tuple[int, int]]:
+        columns = [column for variant in job.variants for column in variant.columns]
+        return self._missing.intersection(product(job.context.requests, columns))
 
     def _batches(self, runtime: Runtime, contexts: Sequence[Context]) -> Iterator[tuple[Runtime, list[Job]]]:
         def plan(limits: Limits) -> list[list[Job]]:
@@ -38,20 +45,22 @@ class Call:
             return list(plan_batches(contexts, every, runtime.anatomy, limits, self.new_tokens, self.compare))
 
         batches, long_rope = plan(runtime.limits), runtime.with_long_rope()
-        for batch in plan(runtime.limits.leaving_room()) if self.new_tokens and batches[1:] else batches:
-            self._batch = batch
-            yield long_rope if batch[0].context.long_rope else runtime, batch
+        for planned in plan(runtime.limits.leaving_room()) if self.new_tokens and batches[1:] else batches:
+            if batch := list(filter(self._wanted, planned)):
+                self._batch = batch
+                yield long_rope if batch[0].context.long_rope else runtime, batch
 
     def results(self, runtime: Runtime, contexts: Sequence[Context], split: bool) -> Iterator[tuple[int, int, Any]]:
         """Yields each (request, setting, result) once. Without `split`, a lack of memory is raised as it is."""
-        missing = {index: set(range(len(self.settings))) for context in contexts for index in context.requests}
+        requests = {index: request for context in contexts for index, request in context.requests.items()}
+        self._missing = set(product(requests, range(len(self.settings))))
         too_large: dict[int, int] = {}
         limits, tries = runtime.limits, 0
-        while contexts:
+        while self._missing:
             try:
                 for index, fork, result in self.work(self._batches(replace(runtime, limits=limits), contexts)):
-                    for column in sorted(missing[index].intersection(fork.variant.columns)):
-                        missing[index].remove(column)
+                    for column in (each for each in fork.variant.columns if (index, each) in self._missing):
+                        self._missing.remove((index, column))
                         tries = 0
                         yield index, column, result
                 break
@@ -61,13 +70,14 @@ class Call:
             gc.collect()  # here the traceback no longer holds the batch's tensors
             torch.cuda.empty_cache()
             first, *others = self._batch
-            tries += not others and len(first.variants) <= 1 + self.compare
-            limits = limits.halved(sum(job.bytes for job in self._batch), whole_contexts=bool(others))
+            smaller = limits.halved(sum(job.bytes for job in self._batch), whole_contexts=bool(others))
+            tries += smaller == limits or not (others or first.variants[1 + self.compare :])
+            limits = smaller
             if tries > _TRIES_ALONE:
-                too_large |= {index: len(each) for index, each in first.context.requests.items() if missing[index]}
+                too_large |= {index: len(requests[index]) for index, _ in self._wanted(first)}
+                self._missing -= self._wanted(first)
                 limits, tries = runtime.limits, 0
             elif not tries:
                 logger.warning("A batch ran out of memory, and goes on in smaller ones.")
-            contexts = [each for each in contexts if any(missing[at] and at not in too_large for at in each.requests)]
         if too_large:
             raise TooLargeError(too_large)

@@ -9,12 +9,14 @@ from kv_lm_eval.report import tables, text
 from kv_lm_eval.runs.files import file_name, write_json, write_text
 from kv_lm_eval.runs.scoring import Scorer
 from kv_lm_eval.runs.statistics import Summary, summarise
+from kv_lm_eval.runs.store import in_bulk
 from kv_lm_eval.runs.study import load_studies
 
 WORKBOOK = "excel_log/kv_all_results.xlsx"
 _TEXT_FORMATS = {"csv": text.as_csv, "md": text.as_markdown, "tex": text.as_latex}
 
 
+@in_bulk()
 def report_store(scorer: Scorer, output_dir: Path, tolerance: float, workbook: bool = False) -> list[Summary]:
     """Writes the official files and the reports of all that the store holds."""
     studies = load_studies(scorer.store)

@@ -15,10 +15,11 @@ from kv_lm_eval.sizes import LIMITS, check_size
 
 Row = dict[str, Any]
 Schema = Mapping[str, Any]  # field -> a type, a union of types, or list[type]
+_CANONICAL, _READABLE = json.JSONEncoder(sort_keys=True, default=str), json.JSONEncoder(ensure_ascii=False)
 
 
 def digest(*values: Any) -> str:
-    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:32]
+    return hashlib.sha256(_CANONICAL.encode(values).encode()).hexdigest()[:32]
 
 
 def file_name(text: str) -> str:
@@ -160,4 +161,4 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_jsonl(path: Path, rows: Iterable[Row]) -> None:
-    _write_pieces(path, (json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+    _write_pieces(path, (_READABLE.encode(row) + "\n" for row in rows))

@@ -28,6 +28,10 @@ def _score_all(jobs: Mapping[str, Any]) -> dict[str, Any]:
     return {key: benchmark.score(*arguments) for key, (benchmark, *arguments) in jobs.items()}
 
 
+def sample_key(benchmark: Benchmark, task: str, reference: Reference, options: Mapping[str, Any]) -> str:
+    return digest(benchmark.name, benchmark.metric_version, task, reference, options)
+
+
 class Scorer:
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -47,7 +51,7 @@ class Scorer:
         self, benchmark: Benchmark, task: str, outputs: Iterable[Any], reference: Reference, options: Mapping[str, Any]
     ) -> list[str]:
         """Starts to score one sample's outputs and returns their keys, without waiting."""
-        sample = digest(benchmark.name, benchmark.metric_version, task, reference, options)
+        sample = sample_key(benchmark, task, reference, options)
         keys = []
         for output in outputs:
             keys.append(key := digest(sample, output))

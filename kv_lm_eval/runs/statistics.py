@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -68,6 +68,13 @@ class Summary:
 
     def flags(self, experiment: Experiment) -> str:
         """What is wrong with a row, or nothing."""
+        return self._flags[experiment.name]
+
+    @cached_property
+    def _flags(self) -> dict[str, str]:
+        return {experiment.name: self._faults(experiment) for experiment in self.study.experiments}
+
+    def _faults(self, experiment: Experiment) -> str:
         done = dict.fromkeys(self.study.references, 0)
         for task, _ in experiment.outcomes:
             done[task] += 1
@@ -110,10 +117,11 @@ class Summary:
 
 @lru_cache(maxsize=2)
 def _resampling(count: int, stream: str) -> np.ndarray:
-    """(RESAMPLES, count): how often each resample draws each sample. The same column always gets the same draws."""
+    """Each sample's weight in the mean, and then in each resample's. The same column always gets the same draws."""
     generator = np.random.default_rng([count, *stream.encode()])
     drawn = generator.integers(count, size=(RESAMPLES, count)) + count * np.arange(RESAMPLES)[:, None]
-    return np.bincount(drawn.ravel(), minlength=RESAMPLES * count).reshape(RESAMPLES, count).astype(np.uint8)
+    drawn = np.bincount(drawn.ravel(), minlength=RESAMPLES * count).reshape(RESAMPLES, count)
+    return np.vstack([np.ones(count), drawn]) / count
 
 
 def _scores(outcomes: Sequence[Outcome]) -> np.ndarray:
@@ -138,7 +146,7 @@ def _leaf(column: Column, experiment: Experiment, dense: Experiment | None) -> _
         ours, theirs = (
             _scores([outcomes[sample] for sample in paired]) for outcomes in (experiment.outcomes, baseline)
         )
-        weights = np.vstack([np.ones(len(paired)), _resampling(len(paired), str(paired[0]))]) / len(paired)
+        weights = _resampling(len(paired), str(paired[0]))
         differences = column.statistic(weights @ ours) - column.statistic(weights @ theirs)
         if len(paired) < 2 or not column.resampled:
             differences[1:] = np.nan

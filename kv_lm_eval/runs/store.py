@@ -1,10 +1,13 @@
 """The result store: values by kind and key, in JSON Lines files. Each process appends to a file of its own."""
 
+import gc
 import json
 import logging
 import time
 import uuid
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,18 @@ FOLDER = "kv-eval-store"
 FORMAT = 2  # 1 is the same, without prompt compression
 
 logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def in_bulk() -> Iterator[None]:
+    """The cycle collector would walk a million records again and again, and find nothing."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Store:
@@ -29,6 +44,7 @@ class Store:
         """The values of one kind by key, oldest first."""
         return self._values[kind]
 
+    @in_bulk()
     def refresh(self) -> None:
         """Reads what other processes have added."""
         for path in sorted(set(self.folder.glob("[!.]*.jsonl")) - {self._own}):

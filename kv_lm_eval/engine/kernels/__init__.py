@@ -8,7 +8,7 @@ import torch
 
 from kv_lm_eval.engine.kernels.interface import AttentionRule, Backend, Layout, Reader
 from kv_lm_eval.engine.kernels.pytorch import PyTorchBackend
-from kv_lm_eval.errors import unknown_name
+from kv_lm_eval.errors import UsageError, unknown_name
 
 __all__ = ["AttentionRule", "Backend", "Layout", "Reader", "choose_backend"]
 
@@ -24,6 +24,8 @@ def choose_backend(name: str, devices: Iterable[torch.device]) -> Backend:
     if name == "pytorch":
         return PyTorchBackend()
     if name == "triton":
+        if importlib.util.find_spec("triton") is None:
+            raise UsageError("backend='triton' needs the package triton, which is not installed.")
         from kv_lm_eval.engine.kernels.triton_backend import TritonBackend
 
         return TritonBackend()

@@ -29,6 +29,7 @@ SMALL = {
     "train-lst": "--model tiny --steps 1 --seq_length 64",
     "calibrate": "--model tiny --dataset train.txt --seq_length 200 --num_samples 1",
     "check": "",
+    "run": "--model tiny --data_dir data --dry_run",
     "longbench/compress.py": f"{RUN} --data_dir data",
     "longbench/pred.py": f"{RUN} --data_dir data --tasks qasper",
     "longbench/eval.py": "",
@@ -90,6 +91,7 @@ def test_a_pages_commands_run(page, folder, tmp_path, monkeypatch):
     write_rows(tmp_path / "data" / "cnn_dailymail.jsonl", [{"article": "The tide came in.", "highlights": "Tide."}])
     for name in ("my_text.txt", "train.txt", "data/wiki.test.raw"):
         shutil.copy(PROSE, name)
+    shutil.copytree(ROOT / "examples", "examples")
     Path("prompt.txt").write_text("Ada built the engine. " * 9)
     for program in blocks(page, "python"):
         Path("my_method.py").write_text(program)

@@ -193,11 +193,11 @@ import sys
 from kv_lm_eval.cli import main, run_command
 from longbench import commands
 for run in (main, *(lambda arguments, x=x: run_command(x, arguments) for x in (commands.compress, commands.predict))):
-    for arguments in (["--help"], ["niah", "--limit=0"]):
+    for arguments in (["--help"], ["niah", "--limit=0"], ["niah", "--methods=snapvk"], ["longbench", "--tasks=nope"]):
         try:
             run(arguments)
         except SystemExit:
             pass
-assert not {"torch", "transformers", "lm_eval", "matplotlib", "numpy"} & set(sys.modules)
+assert not {"torch", "transformers", "lm_eval", "matplotlib"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)

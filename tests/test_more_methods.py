@@ -18,8 +18,9 @@ from kv_lm_eval.engine import prefill, replay
 from kv_lm_eval.engine.gradients import continuation_loss, frozen
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.harness.model import KVCompressedLM
-from kv_lm_eval.methods import Budget, Compressor, Layer, registry, sidecar
+from kv_lm_eval.methods import Budget, Compressor, Layer, registry
 from kv_lm_eval.methods.compactor import leverage
+from kv_lm_eval.methods.networks import sidecar
 from kv_lm_eval.methods.rkv import mean_similarity
 from kv_lm_eval.methods.runs import merge_runs, run_means
 from kv_lm_eval.suites import delta_k, lst_training

@@ -1,12 +1,11 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
-
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods.base import Compressor, Entries, Layer, Method
 from kv_lm_eval.methods.budget import Budget, exact
 from kv_lm_eval.methods.eviction import Eviction, best_of_all_heads
+from kv_lm_eval.methods.lazy import torch
 from kv_lm_eval.methods.setting import nested_method
 from kv_lm_eval.validation import NonNegativeInt, Share
 

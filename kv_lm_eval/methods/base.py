@@ -6,10 +6,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self, TypeVar
 
-from torch import Tensor
-
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods.budget import Budget
+from kv_lm_eval.methods.lazy import Tensor
 from kv_lm_eval.methods.rotation import Rotation
 from kv_lm_eval.validation import NonNegativeInt, PositiveInt, convert_fields
 

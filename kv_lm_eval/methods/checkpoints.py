@@ -11,13 +11,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
-from torch import Tensor
 
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods.base import Method, ModelFacts
+from kv_lm_eval.methods.lazy import Tensor, torch
 
 FORMAT = 1
 
@@ -29,6 +27,8 @@ def default_checkpoint(method: str, model: str) -> Path:
 
 
 def checkpoint_bytes(method: str, model: ModelFacts, tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> bytes:
+    from safetensors.torch import save
+
     described = {"format": FORMAT, "model": model.name, "signature": model.signature, **facts}
     return save(
         {name: each.detach().cpu().contiguous() for name, each in tensors.items()}, {method: json.dumps(described)}
@@ -58,7 +58,7 @@ def _digest(tensors: Mapping[str, Tensor]) -> str:
 
 
 @lru_cache(maxsize=32)
-def _on_device(method: str, path: str, digest: str, device: torch.device) -> dict[str, Tensor]:
+def _on_device(method: str, path: str, digest: str, device: "torch.device") -> dict[str, Tensor]:
     tensors, _ = read_checkpoint(method, Path(path))
     if _digest(tensors) != digest:
         raise UsageError(f"{path} changed during the run.")
@@ -81,5 +81,5 @@ class Learned(Method):
             )
         return replace(self, checkpoint=str(path), weights=_digest(read_checkpoint(self.name, path, model)[0]))
 
-    def tensors(self, device: torch.device) -> dict[str, Tensor]:
+    def tensors(self, device: "torch.device") -> dict[str, Tensor]:
         return _on_device(self.name, self.checkpoint, self.weights, device)

@@ -1,12 +1,9 @@
 from dataclasses import dataclass
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-
 from kv_lm_eval.methods.base import Layer
 from kv_lm_eval.methods.budget import Budget
 from kv_lm_eval.methods.eviction import Eviction
+from kv_lm_eval.methods.lazy import F, Tensor, torch
 from kv_lm_eval.validation import NonNegativeInt, PositiveInt
 
 

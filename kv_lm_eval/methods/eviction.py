@@ -4,12 +4,10 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-import torch
-from torch import Tensor
-
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods.base import Compressor, Entries, Layer
 from kv_lm_eval.methods.budget import Budget
+from kv_lm_eval.methods.lazy import Tensor, torch
 
 
 def with_protected(middle: Tensor, length: int, budget: Budget) -> Tensor:

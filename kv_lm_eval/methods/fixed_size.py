@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods.base import Layer
 from kv_lm_eval.methods.budget import Budget, exact
 from kv_lm_eval.methods.eviction import Eviction
+from kv_lm_eval.methods.lazy import Tensor
 from kv_lm_eval.methods.streaming import Streaming
 from kv_lm_eval.validation import NonNegativeInt, Share
 

@@ -1,10 +1,8 @@
 from dataclasses import dataclass
 
-import torch.nn.functional as F
-from torch import Tensor
-
 from kv_lm_eval.methods.base import Layer
 from kv_lm_eval.methods.eviction import Eviction
+from kv_lm_eval.methods.lazy import F, Tensor
 from kv_lm_eval.validation import NonNegativeInt
 
 

@@ -1,9 +1,7 @@
 from dataclasses import dataclass, replace
 
-import torch
-from torch import Tensor
-
 from kv_lm_eval.methods.base import Entries, Layer
+from kv_lm_eval.methods.lazy import Tensor, torch
 from kv_lm_eval.methods.recoding import EXACT_BYTES, Quantiser, Recoded
 
 GROUP, RESIDUAL = 32, 128

@@ -1,11 +1,9 @@
 import math
 from dataclasses import dataclass, replace
 
-import torch
-from torch import Tensor
-
 from kv_lm_eval.methods.base import Entries, Layer
 from kv_lm_eval.methods.checkpoints import Learned
+from kv_lm_eval.methods.lazy import Tensor, torch
 from kv_lm_eval.methods.recoding import EXACT_BYTES, Quantiser, Recoded
 
 _TAIL = 0.005  # of the numbers at each end are outliers

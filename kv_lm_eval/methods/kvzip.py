@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-import torch
-from torch import Tensor
-
 from kv_lm_eval.methods.base import Compressor, Entries, Layer
 from kv_lm_eval.methods.budget import Budget
 from kv_lm_eval.methods.eviction import best_of_all_heads
+from kv_lm_eval.methods.lazy import Tensor, torch
 from kv_lm_eval.validation import NonNegativeInt, PositiveInt
 
 

@@ -2,12 +2,10 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Self
 
-import torch
-
-from kv_lm_eval.methods import sidecar
 from kv_lm_eval.methods.base import Entries, Layer, ModelFacts
 from kv_lm_eval.methods.budget import Budget
 from kv_lm_eval.methods.checkpoints import Learned
+from kv_lm_eval.methods.lazy import torch
 from kv_lm_eval.methods.mean import Mean
 from kv_lm_eval.methods.runs import merge_runs
 
@@ -32,8 +30,10 @@ class LST(Mean, Learned):
 
 
 @lru_cache(maxsize=16)
-def _network(method: LST, head_dim: int, device: torch.device) -> sidecar.Sidecar:
-    network = sidecar.untrained(head_dim).to(device).eval()
+def _network(method: LST, head_dim: int, device: "torch.device") -> "torch.nn.Module":
+    from kv_lm_eval.methods.networks.sidecar import untrained
+
+    network = untrained(head_dim).to(device).eval()
     if not method.untrained:
         network.load_state_dict(method.tensors(device))
     return network

@@ -2,12 +2,9 @@ import math
 from dataclasses import dataclass, replace
 from typing import Annotated, Self
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods.base import Entries, Layer
+from kv_lm_eval.methods.lazy import F, Tensor, torch
 from kv_lm_eval.methods.recoding import EXACT_BYTES, Recoded, Recoder
 from kv_lm_eval.validation import Bound, Share
 

@@ -2,12 +2,10 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Annotated, Self
 
-import torch
-from torch import Tensor
-
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods.base import Entries, Layer, ModelFacts
 from kv_lm_eval.methods.checkpoints import Learned
+from kv_lm_eval.methods.lazy import Tensor, torch
 from kv_lm_eval.methods.recoding import EXACT_BYTES, Recoded, Recoder
 from kv_lm_eval.validation import Bound
 
@@ -46,7 +44,7 @@ class Palu(Recoder, Learned):
         _ranks(loaded)  # refuses a share that is out of reach
         return loaded
 
-    def projector(self, index: int, projection: str, device: torch.device) -> Tensor:
+    def projector(self, index: int, projection: str, device: "torch.device") -> Tensor:
         """(groups, width, width): keeps each group's leading eigenvectors."""
         basis = self.tensors(device)[f"{index}.{projection}"][..., : _ranks(self)[index][PROJECTIONS.index(projection)]]
         return basis @ basis.mT

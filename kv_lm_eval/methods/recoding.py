@@ -8,10 +8,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
-from torch import Tensor
-
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods.base import Entries, Layer, Method
+from kv_lm_eval.methods.lazy import Tensor
 
 EXACT_BYTES = 2
 

@@ -1,12 +1,9 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-
 from kv_lm_eval.methods.base import Layer
 from kv_lm_eval.methods.eviction import Eviction
+from kv_lm_eval.methods.lazy import F, Tensor, torch
 from kv_lm_eval.validation import Bound, NonNegativeInt, PositiveInt, Share
 
 _BLOCK = 256

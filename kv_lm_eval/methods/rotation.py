@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-import torch
-from torch import Tensor
+from kv_lm_eval.methods.lazy import Tensor, torch
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Rotation:
 
 
 @cache
-def _on_device(frequencies: tuple[float, ...], device: torch.device) -> Tensor:
+def _on_device(frequencies: tuple[float, ...], device: "torch.device") -> Tensor:
     return torch.tensor(frequencies, device=device)
 
 

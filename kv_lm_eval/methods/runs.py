@@ -2,12 +2,10 @@
 
 from collections.abc import Callable
 
-import torch
-from torch import Tensor
-
 from kv_lm_eval.methods.base import Entries, Layer
 from kv_lm_eval.methods.budget import Budget
 from kv_lm_eval.methods.eviction import with_protected
+from kv_lm_eval.methods.lazy import Tensor, torch
 
 
 def gather_runs(entries: Tensor, edges: Tensor, longest: int) -> tuple[Tensor, Tensor]:

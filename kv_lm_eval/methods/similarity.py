@@ -4,13 +4,10 @@ import math
 from dataclasses import dataclass, replace
 from typing import Annotated
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-
 from kv_lm_eval.methods.base import Entries, Layer
 from kv_lm_eval.methods.budget import Budget
 from kv_lm_eval.methods.eviction import Eviction
+from kv_lm_eval.methods.lazy import F, Tensor, torch
 from kv_lm_eval.validation import Bound, NonNegativeInt, converted
 
 _BLOCK = 256  # entries matched at a time

@@ -2,12 +2,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-import torch.nn.functional as F
-from torch import Tensor
-
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods.base import Layer
 from kv_lm_eval.methods.eviction import Eviction
+from kv_lm_eval.methods.lazy import F, Tensor
 from kv_lm_eval.validation import NonNegativeInt, PositiveInt
 
 

@@ -1,11 +1,9 @@
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
-
 from kv_lm_eval.methods.base import Entries, Layer
 from kv_lm_eval.methods.budget import Budget
 from kv_lm_eval.methods.eviction import Eviction, with_protected
+from kv_lm_eval.methods.lazy import Tensor, torch
 from kv_lm_eval.validation import NonNegativeInt
 
 

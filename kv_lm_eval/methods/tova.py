@@ -1,9 +1,8 @@
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from kv_lm_eval.methods.base import Layer
 from kv_lm_eval.methods.eviction import Eviction
+from kv_lm_eval.methods.lazy import Tensor
 from kv_lm_eval.validation import NonNegativeInt
 
 

@@ -7,7 +7,7 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from kv_lm_eval.runs.files import append_line
 FOLDER = "kv-eval-store"
 FORMAT = 2  # 1 is the same, without prompt compression
 
+_BLOCK_BYTES = 2**18
 logger = logging.getLogger(__name__)
 
 
@@ -30,6 +31,15 @@ def in_bulk() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+def _parsed(lines: list[bytes]) -> list[Any]:
+    """None for a line that is not JSON. Parsing many as one list is faster, and they share their keys' strings."""
+    with suppress(ValueError):
+        records = json.loads(b"[%s]" % b",".join(lines)) if lines[1:] else [json.loads(lines[0])]
+        if len(records) == len(lines):
+            return records
+    return _parsed(lines[: len(lines) // 2]) + _parsed(lines[len(lines) // 2 :]) if lines[1:] else [None]
 
 
 class Store:
@@ -49,21 +59,23 @@ class Store:
         """Reads what other processes have added."""
         for path in sorted(set(self.folder.glob("[!.]*.jsonl")) - {self._own}):
             offset, number = self._read.get(path, (0, 0))
-            with path.open("rb") as lines:
-                lines.seek(offset)
-                for line in lines:
-                    if self._add(line, path, number + 1):
-                        offset, number = offset + len(line), number + 1
+            with path.open("rb") as file:
+                file.seek(offset)
+                while lines := file.readlines(_BLOCK_BYTES):
+                    for line, record in zip(lines, _parsed(lines), strict=True):
+                        if self._add(record, line, path, number + 1):
+                            offset, number = offset + len(line), number + 1
+                    if not lines[-1].endswith(b"\n"):
+                        break
             self._read[path] = offset, number
 
-    def _add(self, line: bytes, path: Path, number: int) -> bool:
+    def _add(self, record: Any, line: bytes, path: Path, number: int) -> bool:
         try:
-            record = json.loads(line)
             version = record["format"]
             if version <= FORMAT:
                 self._values[record["kind"]].setdefault(record["key"], record["value"])
                 return True
-        except (ValueError, KeyError, TypeError):
+        except (KeyError, TypeError):
             whole = line.endswith(b"\n")  # otherwise it is torn, or still being written
             if whole and line.strip():
                 logger.warning("%s, line %d is damaged and was skipped. A rerun makes up for it.", path, number)

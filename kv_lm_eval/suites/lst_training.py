@@ -15,8 +15,8 @@ from kv_lm_eval.engine.gradients import continuation_loss, frozen
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods import Budget, Entries, Layer
 from kv_lm_eval.methods.checkpoints import checkpoint_bytes, read_checkpoint
+from kv_lm_eval.methods.networks.sidecar import MAX_RUN, WIDTH, Sidecar, untrained
 from kv_lm_eval.methods.runs import merge_runs
-from kv_lm_eval.methods.sidecar import MAX_RUN, WIDTH, Sidecar, untrained
 from kv_lm_eval.runs.files import write_bytes
 
 _RATE, _WARMUP_STEPS, _AUXILIARY_STEPS = 1e-3, 100, 200

@@ -17,6 +17,12 @@ if TYPE_CHECKING:
     from kv_lm_eval.engine import Engine
 
 
+def _file(text: str) -> Path:
+    if not Path(text).is_file():
+        raise argparse.ArgumentTypeError(f"{text} is not a file")
+    return Path(text)
+
+
 def _training_windows(
     options: argparse.Namespace, repository: str, field: str, **part: str
 ) -> tuple["Engine", "Tensor"]:
@@ -28,8 +34,6 @@ def _training_windows(
     from kv_lm_eval.suites.perplexity import windows
     from kv_lm_eval.suites.texts import from_file
 
-    if options.dataset and not options.dataset.is_file():
-        raise UsageError(f"--dataset {options.dataset} is not a file.")
     texts = (
         from_file(options.dataset)
         if options.dataset
@@ -82,7 +86,9 @@ def calibrate(parser: argparse.ArgumentParser) -> None:
     add, count = parser.add_argument, shared.typed(PositiveInt)
     shared.add_loading_options(parser)
     add("--method", type=str.lower, choices=["kvquant", "palu"], required=True)
-    add("--dataset", type=Path, help="a text file, or JSON Lines with a text field (default: WikiText-2's train split)")
+    add(
+        "--dataset", type=_file, help="a text file, or JSON Lines with a text field (default: WikiText-2's train split)"
+    )
     add("--seq_length", type=count, default=2048, help="default: 2048")
     add("--num_samples", type=count, help="windows of text, at most (default: 16 for kvquant, 256 for palu)")
     add("--output_file", type=Path, help="default: where the method looks for this model's checkpoint")
@@ -94,7 +100,7 @@ def train_lst(parser: argparse.ArgumentParser) -> None:
     add, count = parser.add_argument, shared.typed(PositiveInt)
     shared.add_loading_options(parser)
     shared.add_seed_option(parser, 0)
-    add("--dataset", type=Path, help="a text file, or JSON Lines with a text field (default: BookSum, from the hub)")
+    add("--dataset", type=_file, help="a text file, or JSON Lines with a text field (default: BookSum, from the hub)")
     add("--ratio", type=shared.typed(float), default=4.0, help="default: 4")
     add("--steps", type=count, default=2000, help="default: 2000")
     add("--batch_size", type=count, default=4, help="default: 4")
@@ -127,6 +133,9 @@ def check(parser: argparse.ArgumentParser) -> None:
     """Run the contract tests on a method, with a tiny random model."""
 
     def run(options: argparse.Namespace) -> None:
+        from kv_lm_eval.methods.setting import build_method, split_setting
+
+        build_method(*split_setting(options.method))  # a bad name shows before torch loads
         from kv_lm_eval.suites.contract import check_method
 
         if failures := check_method(options.method):

@@ -1,5 +1,6 @@
 """Prompt compressors, against eager attention and the stock model's losses."""
 
+import re
 from dataclasses import dataclass
 from itertools import chain
 
@@ -341,6 +342,7 @@ def test_llmlingua2_keeps_whole_words_by_the_stock_classifier():
         assert 70 < len(result.kept) <= 90 and "1234567" in result.text
         assert result.kept == np.flatnonzero(np.isin(words, words[result.kept])).tolist()
         assert compressor.model.encode(result.text) == encoded["input_ids"][0, 1:-1][result.kept].tolist()
+    assert re.fullmatch("[0-9a-f]{40}", compressor.model.checkpoint)
     with pytest.raises(UnsupportedModelError, match="only llmlingua-2"):
         CompressorFactory.create("ppl", compressor.model).compress(text)
 

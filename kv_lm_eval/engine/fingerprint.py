@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kv_lm_eval.engine.loading import load_config
+from kv_lm_eval.engine.loading import config_file
 from kv_lm_eval.methods import ModelFacts
 
 _SAMPLE_TEXT = "It's  12345\n\tCaf\u00e9 \u5c71."  # shows special tokens, and rules that the vocabulary does not
@@ -55,7 +55,7 @@ def tokenizer_identity(tokenizer: Any) -> dict[str, Any]:
 def checkpoint_identity(name: str) -> str | None:
     """Without loading any weights: a hub model's revision, or a hash of a folder's. None if it holds no weights."""
     if not Path(name).is_dir():
-        return load_config(name)._commit_hash
+        return Path(config_file(name)).parent.name  # the hub's cache has a folder per commit
     digest, paths = hashlib.sha256(), sorted(Path(name).glob("*.safetensors"))
     for path in [*paths, *Path(name).glob("config.json")]:
         with path.open("rb") as file:

@@ -51,6 +51,11 @@ def _home_of(name: str, file: str) -> str:
     return name
 
 
+def config_file(name: str) -> str:
+    with _loading(name):
+        return find_adapter_config_file(name) or cached_file(name, "config.json")
+
+
 def load_config(name: str) -> Any:
     with _loading(name):
         return AutoConfig.from_pretrained(_home_of(name, "config.json"), trust_remote_code=False)

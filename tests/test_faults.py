@@ -20,10 +20,12 @@ from kv_lm_eval import Engine, Request
 from kv_lm_eval.cli import main
 from kv_lm_eval.engine import api
 from kv_lm_eval.errors import NonFiniteLogitsError, UsageError
+from kv_lm_eval.runs.essays import load_essays
 from kv_lm_eval.runs.files import read_json, read_jsonl, read_text
 from kv_lm_eval.runs.store import Store
 from kv_lm_eval.sizes import LIMITS
 from kv_lm_eval.suites.contract import byte_tokenizer, tokens
+from kv_lm_eval.suites.texts import from_file
 
 
 @pytest.fixture
@@ -166,6 +168,18 @@ def test_an_ambiguous_sweep_file_is_refused(text, cause, tmp_path, capsys):
     (tmp_path / "sweep.yaml").write_text(text + "suites: [{suite: niah}]")
     assert main(["run", str(tmp_path / "sweep.yaml")]) == 2
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("saved", ["{}", "\ufeff\r\n{}\r\n", "\n \n{}\n\n  \n"])
+def test_prose_is_the_same_however_it_was_saved(saved, tmp_path):
+    (path := tmp_path / "干草 堆.txt").write_bytes(saved.format("  One.\r\n\r\nTwo\u2028three.").encode())
+    assert [load_essays(path).text] == list(from_file(path)) == ["  One.\n\nTwo\u2028three.\n"]
+
+
+def test_a_number_that_is_not_finite_is_named(tmp_path):
+    write_rows(path := tmp_path / "rows.jsonl", [{"length": 1}, {"length": float("nan")}])
+    with path.open("rb") as lines, pytest.raises(UsageError, match="line 2: field 'length'"):
+        list(read_jsonl(lines, {"length": int | float}, path))
 
 
 VALUES = st.recursive(st.none() | st.integers() | st.text(), lambda inner: st.lists(inner, max_size=3), max_leaves=5)

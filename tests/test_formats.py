@@ -1,7 +1,7 @@
 """What releases have stored still opens. The files in formats/ are never edited.
 
-The product wrote them, on SmolLM2-135M-Instruct and two made-up rows: store-1 and the checkpoint in 0.1.0, and store-2 in
-0.2.0. Each tensor of the checkpoint repeats the start of a trained one, so that its 8 MB pack small.
+The product wrote them, on SmolLM2-135M-Instruct and two made-up rows: store-1 and the checkpoint in 0.1.0, and store-2
+in 0.2.0. Each tensor of the checkpoint repeats the start of a trained one, so that its 8 MB pack small.
 """
 
 import lzma

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kv_lm_eval.errors import MissingDataError, UsageError
 from kv_lm_eval.runs.downloads import fetching
-from kv_lm_eval.runs.files import find_data, read_json, read_text
+from kv_lm_eval.runs.files import find_data, read_json, read_prose
 
 OFFICIAL_FILE = "PaulGrahamEssays.json"  # what RULER's download script writes
 HUB_COPY = "baber/paul_graham_essays"  # the copy that lm-eval's RULER tasks use
@@ -37,7 +37,7 @@ def load_essays(place: Path | None) -> Prose:
     else:
         paths = [path] if path.is_file() else sorted(path.glob("essays/[!.]*.txt")) or sorted(path.glob("[!.]*.txt"))
         label = ", ".join(each.name for each in paths[:2]) + f" and {len(paths) - 2} more" * bool(paths[2:])
-        prose = Prose("\n".join(map(read_text, paths)), label, substitute=True)
+        prose = Prose("\n".join(map(read_prose, paths)), label, substitute=True)
     if not prose.text.strip():
         raise UsageError(f"{place} holds no essays. {_REMEDY}")
     return prose

@@ -3,6 +3,7 @@
 import codecs
 import hashlib
 import json
+import math
 import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -49,6 +50,11 @@ def read_text(path: Path) -> str:
     return re.sub("\r\n?", "\n", _decoded(_whole(path), str(path)))
 
 
+def read_prose(path: Path) -> str:
+    """Running text, the same however many blank lines an editor left around it."""
+    return re.sub(r"\A\s*\n", "", read_text(path)).rstrip() + "\n"
+
+
 def read_json(path: Path, schema: Schema | None = None) -> Any:
     value = parse_json(_whole(path), str(path))
     return value if schema is None else checked_row(value, schema, str(path))
@@ -72,7 +78,7 @@ def checked_row(row: Any, schema: Schema, where: str) -> Row:
         if getattr(kind, "__origin__", None) is list:
             fits = isinstance(value, list) and bool(value) and all(isinstance(item, kind.__args__) for item in value)
         else:
-            fits = isinstance(value, kind)
+            fits = isinstance(value, kind) and not (isinstance(value, float) and not math.isfinite(value))
         if not fits:
             wanted = kind.__name__ if isinstance(kind, type) else kind
             problem = f"should be {wanted}, not {json.dumps(value)[:40]}" if name in row else "is missing"

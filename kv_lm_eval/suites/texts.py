@@ -7,7 +7,7 @@ from typing import Any
 
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.runs.downloads import hub_rows
-from kv_lm_eval.runs.files import find_data, read_jsonl, read_text
+from kv_lm_eval.runs.files import find_data, read_jsonl, read_prose, read_text
 
 DATASETS = ("wikitext2", "c4", "pg19")
 _HUB: dict[str, tuple[str, dict[str, Any]]] = {
@@ -44,7 +44,7 @@ def from_file(path: Path) -> Iterator[str]:
         with path.open("rb") as lines:
             yield from (row["text"] for _, row in read_jsonl(lines, {"text": str}, path))
     else:
-        yield read_text(path)
+        yield read_prose(path)
 
 
 def documents(dataset: str, data_dir: Path | None) -> Iterable[str]:

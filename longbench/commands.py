@@ -51,7 +51,7 @@ def _add_prompt_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGr
     add, sizes = group.add_argument, group.add_mutually_exclusive_group().add_argument
     sizes("--target_token", "--target_len", type=listed(PositiveInt), metavar="K,...", help="to keep (default: 2000)")
     sizes("--compress_rate", type=listed(KeptShare), metavar="R,...", help="the share of tokens to keep")
-    add("--budget_policy", type=str.lower, choices=["chunk", "global"], default="chunk", help="default: chunk")
+    add("--budget_policy", type=str.lower, choices=["chunk", "global"], help="default: chunk")
     add("--chunk_size", type=typed(PositiveInt), help="tokens that are scored together (default: 1024)")
     add("--contrast_alpha", type=typed(float), help="the negative suffix's weight (default: 1)")
     add("--rollout_m", type=typed(NonNegativeInt), help="layers that rollout-contrast-qa rolls through (default: 1)")

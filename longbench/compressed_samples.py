@@ -10,11 +10,11 @@ from typing import Any
 from kv_lm_eval.errors import UsageError, unknown_name
 from kv_lm_eval.prompt import CompressorModel, PromptBudget, PromptCompressor, PromptMethod
 from kv_lm_eval.prompt.base import Chunked, Original
-from kv_lm_eval.runs.files import Row
+from kv_lm_eval.runs.files import Row, digest
 from longbench.compressed_file import CompressedFile, method_string, short_name, source_fields, with_texts
 from longbench.compression import prompt_methods
 from longbench.prompting import Samples, samples_of
-from longbench.sources import chosen_tasks
+from longbench.sources import chosen_tasks, find_sources, first_rows
 from longbench.suite import Suite
 
 _SUFFIX = "_compressed"
@@ -58,7 +58,10 @@ class CompressedData:
     def tasks(self) -> list[str]:
         if self.options.tasks:
             return chosen_tasks(self.suite, self.options.tasks)
-        found = [task for task in self.suite.tasks if self._file(task, self.methods[0], self.budgets[0]).path.is_file()]
+        files = (
+            (task, self._file(task, method, self.budgets[0])) for task in self.suite.tasks for method in self.methods
+        )
+        found = list(dict.fromkeys(task for task, file in files if file.path.is_file()))
         if not found:
             pattern = self._file("<task>", self.methods[0], self.budgets[0]).path
             raise UsageError(f"There is no {pattern}. Run compress.py with the same options first.")
@@ -80,6 +83,10 @@ class CompressedData:
                     longest, sources, facts = keys, rows, own
                 for budget, fields in texts.items():
                     compressed.append(self._samples(task, rows, fields, own, method, budget, settings))
+        if self.options.data_dir:
+            [source] = find_sources(self.suite, [task], self.options.data_dir).values()
+            if [digest(row) for _, row in first_rows(self.suite, source, len(longest))[0]] != longest:
+                raise UsageError(f"The compressed files of {task} were not made from {source}. Run compress.py again.")
         where = str(self.folder / self.suite.name / facts["file"])
         original = samples_of(self.suite, task, [(where, row) for row in sources], facts)
         for method in reversed(self.controls):
@@ -97,7 +104,7 @@ class CompressedData:
         """The file's settings, its rows' keys and source fields, and each budget's text for them."""
         settings = file.settings({"method": method.describe()})
         if not settings:
-            raise UsageError(f"There is no {file.path}. Run compress.py with the same options first.")
+            raise UsageError(f"There is no {file.path}. Run compress.py with the same options, or give --tasks.")
         keys, (saved, _) = settings["rows"][: self.options.limit], file.index()
         if lacking := [number for number, key in enumerate(keys, 1) if key not in saved]:
             raise UsageError(

@@ -34,7 +34,7 @@ def prompt_methods(options: argparse.Namespace) -> tuple[list[PromptMethod], lis
     methods = list(dict.fromkeys(CompressorFactory.method(text, shared) for text in options.methods))
     sizes: list[dict[str, Any]] = [{"target_token": count} for count in options.target_token or []]
     sizes += [{"compress_rate": rate} for rate in options.compress_rate or []]
-    budgets = [PromptBudget(**size, budget_policy=options.budget_policy) for size in sizes or [{}]]
+    budgets = [PromptBudget(**size, budget_policy=options.budget_policy or "chunk") for size in sizes or [{}]]
     for method in methods:
         method.check_budget(budgets[0])
     return methods, budgets
@@ -49,17 +49,18 @@ class _Data:
         self.rows = dict(zip(self.keys, rows, strict=True))
         self.questions = {key: question_of(suite, task, row, where) for key, (where, row) in self.rows.items()}
 
-    def order(self, file: CompressedFile) -> list[str]:
-        """The rows that the file is to hold: ours, and those that a run with a higher limit finished."""
+    def order(self, file: CompressedFile) -> tuple[list[str], bool]:
+        """Our rows and those that a run with a higher limit finished, and whether the source has still more."""
         saved, _ = file.index()
         if saved.keys() <= self.rows.keys():
-            return self.keys
+            return self.keys, self.limited
         every = [(digest(row), _id_of(row)) for _, row in read_rows(self.suite, self.source)]
         keys, ids = [key for key, _ in every], {each for _, each in every} - {None}
         if any(_id_of(row) not in ids for row in file.rows(saved[key] for key in saved.keys() - set(keys))):
             raise UsageError(f"{file.path} was made from other data than {self.source}. Give another --save_dir.")
         last = max((at for at, key in enumerate(keys) if key in saved), default=0)
-        return keys[: max(last + 1, len(self.keys))]
+        count = max(last + 1, len(self.keys))
+        return keys[:count], count < len(keys)
 
 
 def _id_of(row: Row) -> str | None:
@@ -113,9 +114,8 @@ class _Job:
                 locks.enter_context(FileLock(path.with_name(f".{path.name}.lock")))
             name, orders = self.compressor.model.name, {}
             for file, settings in self._saved_settings().items():
-                orders[file] = self.data.order(file)
+                orders[file], limited = self.data.order(file)
                 known = {key: value for key, value in self.facts.items() if value is not None}
-                limited = self.data.limited and (len(orders[file]) == len(self.data.keys) or settings["limited"])
                 place = str(Path(name).resolve()) if Path(name).is_dir() else name
                 file.write_settings(settings | known | {"model": place, "limited": limited, "rows": orders[file]})
             missing = self._missing()

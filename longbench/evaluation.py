@@ -45,7 +45,10 @@ def _filtered(study: Study, options: argparse.Namespace) -> Study | None:
         labels = (each.method, paras) if each.method else (each.name, each.name)  # others' files have only a name
         return _has(labels[0], options.methods) and _has(labels[1], options.paras)
 
-    own = [each for each in study.experiments if _has(each.compression.get("compressor", ""), options.compressor)]
+    compressors = [Path(name).name for name in options.compressor or []]
+    own = [x for x in study.experiments if not x.compression or _has(x.compression["compressor"], compressors)]
+    if compressors and not any(each.compression for each in own):
+        return None
     if not _has(study.name, options.model and [options.model]) or not any(map(passes, own)):
         return None
     baselines = [each for each in own if each.method in BASELINES] or list(filter(None, [study.dense]))
@@ -70,7 +73,8 @@ def _compressor_rows(summary: Summary, compressor: str, detailed: bool, every: S
                 else [experiment.parameters]
             )
             paras += [tables.spelled(study.protocol)] * (study.name != study.model)
-            yield row | {"paras": " ".join(filter(None, paras)), "kept": summary.headline(experiment).kept_fraction}
+            sizes = {"kept": summary.headline(experiment).kept_fraction, "actual_ratio": own.get("actual_ratio")}
+            yield row | {"paras": " ".join(filter(None, paras))} | sizes
 
 
 def _write_compressor_workbooks(summaries: Sequence[Summary], output_dir: Path) -> None:
@@ -104,6 +108,8 @@ def evaluate(suites: Sequence[Suite], options: argparse.Namespace) -> None:
         ]
     scoring = {"code_backend": options.code_backend} if options.code_backend else {}
     studies = read_predictions([folder for folder in folders if folder.files], scoring)
+    for study in studies if options.tasks else ():
+        study.references = {task: rows for task, rows in study.references.items() if task in wanted}
     if not named:
         options.model = options.model and Path(options.model).name
         studies = list(filter(None, (_filtered(study, options) for study in studies)))

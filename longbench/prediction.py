@@ -2,10 +2,12 @@
 
 import argparse
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from kv_lm_eval.errors import UsageError
+from kv_lm_eval.plugins import split_parameters
 from kv_lm_eval.runs.benchmark import Protocol
 from kv_lm_eval.runs.prompts import Task
 from longbench.prompting import Prompting, Samples, load_samples
@@ -15,6 +17,11 @@ from longbench.suite import Suite
 if TYPE_CHECKING:
     from longbench.compressed_samples import Variants
 
+_PROMPT_OPTIONS = (
+    *("compressor", "kv_methods", "target_token", "compress_rate"),
+    *("budget_policy", "chunk_size", "contrast_alpha", "rollout_m"),
+)
+
 
 def _reads_compressed(options: argparse.Namespace) -> bool:
     """`kvzip` names a method of each kind, and is the KV one unless a prompt option is given."""
@@ -22,11 +29,13 @@ def _reads_compressed(options: argparse.Namespace) -> bool:
         return False
     from kv_lm_eval.prompt import CompressorFactory
 
-    names = {text.split(":")[0].strip().lower() for text in options.methods}
-    own = ("compressor", "target_token", "compress_rate", "kv_methods", "chunk_size", "contrast_alpha", "rollout_m")
-    return any(getattr(options, name) is not None for name in own) or bool(
-        names & {*CompressorFactory.methods(), "dapc"} - {"kvzip"}
-    )
+    def cuts_text(text: str) -> bool:
+        with suppress(UsageError):
+            name, _ = split_parameters(text, CompressorFactory.methods())
+            return CompressorFactory.method(name).shown_name() != "kvzip"
+        return False
+
+    return any(getattr(options, name) is not None for name in _PROMPT_OPTIONS) or any(map(cuts_text, options.methods))
 
 
 def _tasks(prompting: Prompting, loaded: "list[Samples | Variants]", plain: bool) -> Iterator[Task]:

@@ -208,6 +208,28 @@ def test_prompt_and_kv_methods_end_in_one_report(here, llama, capsys):
     assert listing.count("score") == 4 and "'hotpotqa-3'" in listing and "Which is number 3?" in listing
 
 
+def test_methods_on_other_tasks_keep_their_baseline_and_filters_leave_tasks_out(here, capsys):
+    predict("--method", "snapkv", "--ratio", 2, "--data_dir", "data", "--dataset", "hotpotqa")
+    compress("ppl", "--dataset", "qasper", "--target_token", 100)
+    predict("--method", "ppl", "--target_token", 100, "--data_dir", "data", "--max_length", 400)
+    assert "cut to fit the reader: 4" in capsys.readouterr().out
+    predict("--method", "ppl", "--target_token", 100)
+    run("evaluate")
+    rows = table(here)
+    assert rows["tiny_snapkv_r2"]["hotpotqa"]["interval"]
+    assert rows["tiny_longbench_tiny_ppl_cs1024_t100_chunk"]["qasper"]["interval"]
+    run("evaluate", "--dataset", "qasper", "--compressor", "models/tiny")
+    row = sheet(here / "excel_log/tiny_longbench_results_detailed.xlsx")["ppl", "cs1024_t100_chunk"]
+    assert "hotpotqa" not in row and "missing" not in row["flags"] and 0.3 < row["actual_ratio"] < 0.4
+
+    compress("attn", "--target_token", 100)
+    predict("--method", "ppl,attn", "--target_token", 100, status=2)
+    assert "hotpotqa_ppl_cs1024.jsonl" in capsys.readouterr().err
+    write_rows(here / "data/qasper.jsonl", longbench_rows(4))
+    predict("--method", "ppl", "--target_token", 100, "--data_dir", "data", status=2)
+    assert "were not made from" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("bench", ["longbench-e", "infinitebench"])
 def test_the_other_benchmarks_go_through_the_chain(here, bench):
     task = {"longbench-e": "qasper", "infinitebench": "longbook_qa_eng"}[bench]
@@ -253,14 +275,16 @@ def test_failed_requests_are_retried_then_missing_and_the_key_stays_secret(here,
         good = 200, {"choices": [{"message": {"content": "e"}}]}
         return (429, {}) if asked.count(0) == 1 and number == 0 else broken.get(number, good)
 
-    with fake_server(reply) as url:
+    with fake_server(lambda *_: (404, {})) as wrong, fake_server(reply) as url:
         options = "--base_url", url, "--data_dir", "data", "--tasks", "qasper"
+        predict(*options, "--base_url", wrong, status=1)
         predict(*options, status=1)
         assert sorted(asked) == [0, 0, 1, 1, 1, 2, 2, 2, 3]
         [row] = table(here).values()
         assert (row["qasper"]["score"], row["flags"]) == (100, "partial: qasper 2/4")
-        broken.clear()
+        broken = {1: (200, {"choices": [{"message": {"content": ""}, "finish_reason": "length"}]})}
         predict(*options)
+        assert table(here)["tiny_dense"]["flags"] == "unfinished thinking: 1"
         assert sorted(asked[9:]) == [1, 2]
         predict(*options[2:], "--base_url", url.replace("//", f"//me:{KEY}@"), status=2)
     said = "".join(capfd.readouterr()) + caplog.text

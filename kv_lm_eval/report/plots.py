@@ -19,6 +19,7 @@ from kv_lm_eval.runs.files import replacing
 from kv_lm_eval.runs.statistics import Cell, Summary
 from kv_lm_eval.runs.study import Experiment
 
+_LEGEND_ROWS_PER_INCH = 3.8
 MARKERS = "os^Dv<P*X"
 _STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "pdf.fonttype": 42}
 
@@ -41,7 +42,11 @@ def panels(
             label: handle for each in axes for handle, label in zip(*each.get_legend_handles_labels(), strict=True)
         }
         if legend:
-            figure.legend(legend.values(), legend.keys(), loc="outside right center", frameon=False)
+            columns = math.ceil(len(legend) / (_LEGEND_ROWS_PER_INCH * figure.get_figheight()))
+            box = figure.legend(
+                legend.values(), legend.keys(), loc="outside right center", frameon=False, ncols=columns
+            )
+            figure.set_figwidth(figure.get_figwidth() + max(0, box.get_window_extent().width / figure.dpi - 2))
         with replacing(path) as temporary:
             figure.savefig(temporary, format=path.suffix[1:], dpi=130)
 
@@ -50,7 +55,7 @@ def title_of(summary: Summary) -> str:
     study = summary.study
     partial = (
         " (partial run; hollow marks are incomplete)"
-        if any(summary.flags(experiment) for experiment in study.experiments)
+        if any(cell.samples < cell.expected for cell in map(summary.headline, study.experiments))
         else ""
     )
     return f"{study.benchmark.name}: {study.model}, {spelled(study.protocol)}".rstrip(", ") + partial

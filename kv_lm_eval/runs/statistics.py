@@ -88,6 +88,7 @@ class Summary:
             "missing": ", ".join(missing),
             "partial": ", ".join(partial),
             "unfinished thinking": unfinished,
+            "cut to fit the reader": experiment.compression.get("truncated"),
         }
         return "; ".join(f"{name}: {value}" for name, value in found.items() if value)
 

@@ -1,8 +1,10 @@
 """Joins a store's plans and results into studies, which reports and official files are made from."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import permutations
 from pathlib import PurePath
+from statistics import fmean
 from typing import Any
 
 from kv_lm_eval.runs.benchmark import Benchmark, Reference, SampleId, load_benchmark
@@ -52,8 +54,7 @@ class Study:
 
     @property
     def dense(self) -> Experiment | None:
-        baselines = (experiment for experiment in self.experiments if experiment.method in BASELINES)
-        return max(baselines, key=lambda experiment: len(experiment.outcomes), default=None)
+        return next((experiment for experiment in self.experiments if experiment.method in BASELINES), None)
 
 
 def in_table_order(experiments: Iterable[Experiment]) -> list[Experiment]:
@@ -172,9 +173,23 @@ def _join(
             if compression.get("method") != "original" or setting["label"] == "dense":  # else it is the plain setting
                 experiment = _experiment(study, setting, mark, compression)
                 experiment.outcomes.update(_outcomes(store, _longest(own), setting))
+                if compression:
+                    experiment.compression = {**experiment.compression, **_measured(store, _longest(own))}
                 study.experiments.append(experiment)
+    # They are one run under several names, so each pairs with every sample that any of them has.
+    baselines = [experiment for experiment in study.experiments if experiment.method in BASELINES]
+    for ours, theirs in permutations(baselines, 2):
+        lacking = theirs.outcomes.keys() - ours.outcomes.keys()
+        ours.outcomes |= {sample: replace(theirs.outcomes[sample], fields=None) for sample in sorted(lacking)}
     study.experiments = in_table_order(study.experiments)
     return study
+
+
+def _measured(store: Store, plans: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """The share of the text that the compressor left, and how many prompts were still too long for the reader."""
+    samples = [sample for plan in plans.values() for sample in plan["samples"]]
+    ratios = [fields["actual_ratio"] for sample in samples if (fields := store["fields"].get(sample["fields"]))]
+    return {"actual_ratio": fmean(ratios) if ratios else None, "truncated": sum(each["truncated"] for each in samples)}
 
 
 def _outcomes(

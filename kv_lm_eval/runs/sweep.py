@@ -153,10 +153,9 @@ class Sweep:
         """The plans are stored first, so that a report knows what is still missing."""
         store, processes = scorer.store, Processes.launched()
         store.refresh()
-        for fields in (job.prompt.fields for job in self.jobs if job.prompt.fields and processes.leads):
-            store.put("fields", digest(fields), fields)
-        for key, plan in self.plans.items() if processes.leads else ():
-            store.put("plan", key, {**plan, "created": time.time_ns()})
+        # A server that never answers must not take the name that the right one would get.
+        if processes.leads and (self.engine is not None or not all(self._missing(store, job) for job in self.jobs)):
+            self._store_plans(store)
         work = self._own_work(store, processes)
         total = sum(len(job) * len(missing) for (_, missing), jobs in work.items() for job in jobs)
         layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} spent, {remaining} left"
@@ -171,6 +170,13 @@ class Sweep:
                         logger.error("%s", TooLargeError(error.requests, names))
         scorer.wait()
         processes.wait()
+
+    def _store_plans(self, store: Store) -> None:
+        if not self.plans.keys() <= store["plan"].keys():
+            for fields in (job.prompt.fields for job in self.jobs if job.prompt.fields):
+                store.put("fields", digest(fields), fields)
+            for key, plan in self.plans.items():
+                store.put("plan", key, {**plan, "created": time.time_ns()})
 
     def _own_work(self, store: Store, processes: Processes) -> dict[tuple[str, tuple[int, ...]], list[_Job]]:
         """Tasks with the same options share batches. So do samples that lack the same settings."""
@@ -195,6 +201,8 @@ class Sweep:
         def keep(index: int, column: int, result: dict[str, Any]) -> None:
             job, key = jobs[index], result_key(jobs[index].request, self.records[missing[column]])
             kind = "failure" if result.get("failed") else "result"  # a failure is shown, and tried again on a rerun
+            if self.engine is None:
+                self._store_plans(scorer.store)
             scorer.store.put(kind, key, result)
             output = outcome_of(scorer.store[kind][key], job.prompt.thinking).output
             scorer.submit(self.protocol.benchmark, job.task.name, [output], job.prompt.reference, self.protocol.scoring)

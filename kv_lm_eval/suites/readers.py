@@ -87,6 +87,8 @@ class Server(Reader):
         # lm-eval's own parser turns a null or malformed reply into an empty answer.
         choice = self._client.model_call([message], gen_kwargs=gen_kwargs)["choices"][0]
         answer = choice["message"]["content"] if self.chat else choice["text"]
+        if not answer and choice.get("finish_reason") == "length":  # the server keeps reasoning out of the text
+            return "<think>"
         if not isinstance(answer, str) or choice.get("finish_reason") in ("content_filter", "abort", "error"):
             raise ValueError(f"the reply holds no answer (finish_reason {choice.get('finish_reason')})")
         return answer

@@ -98,9 +98,8 @@ class Workspace:
         with Scorer(self.store) as scorer:
             for sweep in self.sweeps:
                 sweep.run(scorer)
-                if not leads:
+                if not (leads and (studies := load_studies(self.store, only=sweep.plans))):
                     continue
-                studies = load_studies(self.store, only=sweep.plans)
                 scorer.score(studies)
                 summaries += [summarise(study) for study in studies]
                 print_tables(summaries[-len(studies) :], options.tolerance)

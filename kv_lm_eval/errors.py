@@ -31,6 +31,10 @@ class TooLargeError(IncompleteError):
         )
 
 
+class UnfitDocumentsError(IncompleteError):
+    """The same for an lm-eval task, which cannot be scored without them."""
+
+
 class UnsupportedModelError(UsageError):
     """The engine cannot run this model exactly."""
 

@@ -81,12 +81,12 @@ def test_attention_statistics_leave_the_sinks_their_share():
     close(seen[0], eager_attention(model, tokens(30))[1].sum(1))
 
 
-@pytest.mark.parametrize("name", ["llama", "lfm2"])
-def test_a_lora_adapter_runs_loaded_or_from_its_folder(name, tmp_path):
+@pytest.mark.parametrize(("name", "dora"), [("llama", True), ("lfm2", False)])
+def test_a_lora_adapter_runs_loaded_or_from_its_folder(name, dora, tmp_path):
     peft = pytest.importorskip("peft")
     tiny_model(name).save_pretrained(tmp_path / "base")
     byte_tokenizer().save_pretrained(tmp_path / "base")
-    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False, use_dora=dora)
     base = AutoModelForCausalLM.from_pretrained(tmp_path / "base", attn_implementation="eager")
     model, request = peft.get_peft_model(base, config).eval(), Request(tokens(40), tokens(5))
     model.save_pretrained(tmp_path / "adapter")
@@ -135,6 +135,7 @@ def test_the_text_model_of_multimodal_gemma3_runs():
         ("llama4_text", {"num_local_experts": 2, "intermediate_size": 32, "intermediate_size_mlp": 32}),
         ("deepseek_v3", {"intermediate_size": 32, "num_key_value_heads": 8, "q_lora_rank": 8, "kv_lora_rank": 8}),
         ("mamba", {}),
+        ("falcon", {"alibi": True}),
     ],
 )
 def test_what_cannot_run_exactly_is_refused_by_name(name, sizes):

@@ -93,6 +93,14 @@ def test_a_sample_that_cannot_fit_is_named_after_the_others_finish(llama, engine
     assert llama.config._attn_implementation == "eager"
 
 
+def test_a_sample_that_fails_while_decoding_takes_no_later_one_with_it(llama):
+    engine, heard = Engine(llama, max_rows=1), []
+    requests, options = [Request(tokens(n)) for n in (200, 40, 30)], {"max_new_tokens": 9, "eos_token_id": []}
+    with passes(llama, lambda positions: positions == [203]), pytest.raises(TooLargeError) as caught:
+        engine.generate(requests, ["h2o:ratio=2"], on_result=lambda index, *_: heard.append(index), **options)
+    assert list(caught.value.requests) == [0] and heard == [1, 2]
+
+
 def test_the_settings_that_fit_finish_when_dense_does_not(engine, monkeypatch):
     real, heard = Cache.__init__, []
 

@@ -4,7 +4,7 @@ import gc
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ class Call:
     new_tokens: int | None = None  # None when scoring
     compare: bool = False
     _missing: set[tuple[int, int]] = field(default_factory=set)  # (request, setting)
-    _batch: list[Job] = field(default_factory=list)  # the latest
+    _started: list[list[Job]] = field(default_factory=list)  # in this try
 
     def _wanted(self, job: Job) -> set[tuple[int, int]]:
         columns = [column for variant in job.variants for column in variant.columns]
@@ -47,7 +47,7 @@ class Call:
         batches, long_rope = plan(runtime.limits), runtime.with_long_rope()
         for planned in plan(runtime.limits.leaving_room()) if self.new_tokens and batches[1:] else batches:
             if batch := list(filter(self._wanted, planned)):
-                self._batch = batch
+                self._started.append(batch)
                 yield long_rope if batch[0].context.long_rope else runtime, batch
 
     def results(self, runtime: Runtime, contexts: Sequence[Context], split: bool) -> Iterator[tuple[int, int, Any]]:
@@ -65,12 +65,14 @@ class Call:
                         yield index, column, result
                 break
             except (RuntimeError, MemoryError) as error:
-                if not (split and is_out_of_memory(error)):
+                if not (split and is_out_of_memory(error) and any(map(self._wanted, chain(*self._started)))):
                     raise
             gc.collect()  # here the traceback no longer holds the batch's tensors
             torch.cuda.empty_cache()
-            first, *others = self._batch
-            smaller = limits.halved(sum(job.bytes for job in self._batch), whole_contexts=bool(others))
+            # The decoder takes the next batch before it has finished the last, so the oldest open one is blamed.
+            first, *others = batch = next(each for each in self._started if any(map(self._wanted, each)))
+            self._started.clear()
+            smaller = limits.halved(sum(job.bytes for job in batch), whole_contexts=bool(others))
             tries += smaller == limits or not (others or first.variants[1 + self.compare :])
             limits = smaller
             if tries > _TRIES_ALONE:

@@ -114,6 +114,8 @@ def _check_config(model: Any, text: Any) -> None:
             raise UnsupportedModelError("its adapter adds tokens to the prompt, or looks for tokens in it")
     if getattr(text, "attn_temperature_tuning", False):
         raise UnsupportedModelError("it scales attention by a token's place in the input, not by its position")
+    if getattr(text, "alibi", False):
+        raise UnsupportedModelError("it adds ALiBi's bias to attention")
     if model.config.is_encoder_decoder:
         raise UnsupportedModelError("it is an encoder-decoder model")
     others = set(getattr(text, "layer_types", None) or ()) - _LAYER_TYPES

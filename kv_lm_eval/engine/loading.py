@@ -42,13 +42,13 @@ def _loading(name: str) -> Iterator[None]:
 def _home_of(name: str, file: str) -> str:
     """A PEFT adapter that lacks the file takes its base model's."""
     try:
-        cached_file(name, file)
+        if cached_file(name, file):
+            return name
     except OSError as error:
         if isinstance(error.__cause__, LocalEntryNotFoundError):  # no network; each further file would wait again
             raise
-        if adapter := find_adapter_config_file(name):
-            return json.loads(Path(adapter).read_bytes())["base_model_name_or_path"]
-    return name
+    adapter = find_adapter_config_file(name)
+    return json.loads(Path(adapter).read_bytes())["base_model_name_or_path"] if adapter else name
 
 
 def config_file(name: str) -> str:
@@ -72,8 +72,9 @@ def load_model(name: str, device: str | None, dtype: str | torch.dtype | None, k
     if device.startswith("cuda") and not torch.cuda.is_available():
         raise UsageError(f"The device is {device}, and PyTorch finds no GPU.")
     with _loading(name):
+        base = _home_of(name, "config.json")
         model, loaded = kind.from_pretrained(
-            name,
+            base,
             dtype=dtype or default_dtype(device),
             device_map=device,
             trust_remote_code=False,
@@ -82,7 +83,13 @@ def load_model(name: str, device: str | None, dtype: str | torch.dtype | None, k
         )
     if missing := sorted(loaded["missing_keys"]):
         raise UnsupportedModelError(
-            f"{name} is no whole {type(model).__name__}: it lacks {len(missing)} weights, such as {missing[0]}."
+            f"{base} is no whole {type(model).__name__}: it lacks {len(missing)} weights, such as {missing[0]}."
         )
-    model.name_or_path = name  # an adapter would go by its base's
-    return model
+    if base == name:
+        return model
+    from peft import PeftModel  # transformers' own loader drops some kinds of adapter weights
+
+    model.name_or_path = name
+    with _loading(name):
+        cached_file(name, "adapter_model.safetensors")  # peft would otherwise take a pickle
+        return PeftModel.from_pretrained(model, name)

@@ -160,12 +160,17 @@ def find_recurrence(model: Any, ids: Tensor, used: Any) -> Recurrence:
 
 
 def _continues(recurrence: Recurrence, mixer: _Mixer, text: Tensor) -> bool:
-    """Some mixers forget their state unless they are given one token at a time."""
+    """Some mixers ignore their state unless they are given one token at a time. In 16 bits rounding could hide that."""
 
-    def outputs(sizes: list[int]) -> Tensor:
-        cache = recurrence._cache(mixer.layer, None)
-        pieces = text[:, : sum(sizes)].split(sizes, 1)
-        return torch.cat([mixer.module(**{mixer.input_name: x, mixer.cache_name: cache}) for x in pieces], 1).float()
+    def outputs(sizes: list[int], spoiled: str = "") -> Tensor:
+        cache, found = recurrence._cache(mixer.layer, None), []
+        for piece in text[:, : sum(sizes)].split(sizes, 1):
+            for (_, kind, _), state in _held(cache, mixer.layer).items():
+                state.add_(100 * (kind == spoiled))
+            found.append(mixer.module(**{mixer.input_name: piece, mixer.cache_name: cache}))
+        return torch.cat(found, 1).float()
 
-    stepped = outputs([8, *[1] * 4])
-    return bool((outputs([8, 4]) - stepped).abs().max() <= 16 * torch.finfo(text.dtype).eps * stepped.abs().max())
+    whole, stepped = outputs([8, 4]), outputs([8, *[1] * 4])
+    kinds = {kind for _, kind, _ in _held(recurrence.used, mixer.layer)}
+    reads_all = not any(torch.equal(outputs([8, 4], kind), whole) for kind in kinds)
+    return reads_all and bool((whole - stepped).abs().max() <= 16 * torch.finfo(text.dtype).eps * stepped.abs().max())

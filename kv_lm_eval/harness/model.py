@@ -20,7 +20,7 @@ from kv_lm_eval.engine import Engine, Generation, Request, Score
 from kv_lm_eval.engine.fingerprint import model_identity
 from kv_lm_eval.engine.loading import default_device, default_dtype
 from kv_lm_eval.engine.requests import tokenize
-from kv_lm_eval.errors import IncompleteError, TooLargeError, UnsupportedModelError, UsageError
+from kv_lm_eval.errors import TooLargeError, UnfitDocumentsError, UnsupportedModelError, UsageError
 from kv_lm_eval.harness.arguments import checked_prefix_ratio, split_arguments
 from kv_lm_eval.harness.response_cache import use_own_table
 from kv_lm_eval.harness.usage import Usage
@@ -41,7 +41,7 @@ def run_pending(run: Callable[..., Any], pending: Sequence[Pending], settings: A
         return run([each.request for each in pending], settings, **options)
     except TooLargeError as error:
         names = ("{}, document {}".format(*pending[index].origin) for index in error.requests)
-        raise IncompleteError(str(TooLargeError(error.requests, names))) from None
+        raise UnfitDocumentsError(str(TooLargeError(error.requests, names))) from None
 
 
 class KVCompressedLM(HFLM):

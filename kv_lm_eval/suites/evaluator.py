@@ -19,7 +19,7 @@ from lm_eval.tasks import TaskManager
 from tqdm import tqdm
 
 from kv_lm_eval.engine import CacheSize, Engine, Generation, Score
-from kv_lm_eval.errors import IncompleteError, UsageError, unknown_name
+from kv_lm_eval.errors import IncompleteError, UnfitDocumentsError, UsageError, unknown_name
 from kv_lm_eval.harness.model import KVCompressedLM, Pending, run_pending
 from kv_lm_eval.methods import Setting
 from kv_lm_eval.runs.downloads import fetching
@@ -67,7 +67,7 @@ class _StoredLM(KVCompressedLM):
         ]
         for index, columns in processes.agreed(lacking):
             by_context[tuple(pending[index].request.context)].append((index, columns))
-        work = defaultdict(list)
+        work, unfit = defaultdict(list), None
         for context in processes.share(list(by_context), len):
             for index, columns in by_context[context]:
                 work[tuple(list(names)[at] for at in columns)].append(index)
@@ -82,11 +82,14 @@ class _StoredLM(KVCompressedLM):
                     store.put("response", f"{keys[indices[place]]}-{names[settings[column]]}", record)
                     bar.update()
 
-                run_pending(run, [pending[index] for index in indices], settings, on_result=keep, **options)
+                try:
+                    run_pending(run, [pending[index] for index in indices], settings, on_result=keep, **options)
+                except UnfitDocumentsError as error:  # the other groups and processes finish first
+                    unfit = error
         processes.wait()
         store.refresh()
         if any(f"{key}-{names[self.setting]}" not in stored for key in keys):
-            raise IncompleteError(f"Some processes' results are not in {store.folder}. All must share that folder.")
+            raise unfit or IncompleteError(f"Another process failed, or does not share the folder {store.folder}.")
         results = []
         for index, (key, each) in enumerate(zip(keys, pending, strict=True)):
             record = stored[f"{key}-{names[self.setting]}"]

@@ -46,7 +46,7 @@ def main() -> None:
     parser.add_argument("--limit", type=int, default=100, help="documents per task")
     parser.add_argument("--num_fewshot", type=int)
     parser.add_argument("--setting", default="snapkv:ratio=4")
-    parser.add_argument("--batch_sizes", default="8,16,32,64")
+    parser.add_argument("--batch_sizes", default="4,8,16,32")
     options = parser.parse_args()
 
     requests = build_requests(options.tasks.split(","), options.limit, options.num_fewshot)

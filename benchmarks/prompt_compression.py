@@ -21,7 +21,7 @@ MODELS = {
     "llmlingua-2": "microsoft/llmlingua-2-bert-base-multilingual-cased-meetingbank",
 }
 RATES = [0.5, 0.1, 0.2, 0.33, 0.7]
-LENGTHS = [12_500, 25_000, 50_000, 100_000]
+LENGTHS = [10_000, 100_000]
 
 
 def timed(work: Callable[[], Any]) -> float:
@@ -104,7 +104,7 @@ def beside_package(job: str, texts: list[str], python: str) -> None:
         print(f"kept: ours {mine.sum()}, the package's {theirs.sum()}, both {(mine & theirs).sum()}", flush=True)
 
 
-def peak_growth(work: Callable[[], Any]) -> tuple[float, float]:
+def seconds_and_peak(work: Callable[[], Any]) -> tuple[float, float]:
     """Seconds, and the most MiB that the process held meanwhile."""
     process, peak = psutil.Process(), 0
     worker = threading.Thread(target=work)
@@ -132,7 +132,7 @@ def by_length(methods: list[str], text: str) -> None:
         whole = compressor.split(text * 9)
         for length in LENGTHS:
             part = whole.token_text(0, length - 1)
-            seconds, peak = peak_growth(lambda: compressor.compress(part, "Who?", compress_rate=0.25))  # noqa: B023
+            seconds, peak = seconds_and_peak(lambda: compressor.compress(part, "Who?", compress_rate=0.25))  # noqa: B023
             print(f"{method}, {length} tokens: {seconds:.1f} s, {peak:.0f} MiB", flush=True)
 
 

@@ -115,8 +115,50 @@ def report(data: Path) -> None:
             )
 
 
+_TIMED_PROGRAM = """
+import sys, time
+from kv_lm_eval.cli import main
+from kv_lm_eval.engine import Engine
+run, spent = Engine._run, []
+def timed(*arguments):
+    start = time.perf_counter()
+    results = run(*arguments)
+    spent.append(time.perf_counter() - start)
+    return results
+Engine._run = timed
+status = main()
+print(sum(spent))
+sys.exit(status)
+"""
+_COMMANDS = {  # with the larger --limit
+    "longbench --e --tasks 2wikimqa --data_dir {data}": 3,
+    "ruler --tasks vt,niah_single_1 --context_lengths 1024": 4,
+    "niah --context_lengths 512,1024 --depth_percents 20,80 --data_dir {data}": 3,
+    "perplexity --data_dir {data}": 8,
+    "zeroshot --tasks piqa,arc_easy --data_dir {data}": 100,
+    "summarize --dataset xsum --timed_samples 0 --data_dir {data}": 12,
+    "fixed-size --max_tokens 1000 --fix_kv_sizes 256 --data_dir {data}": 2,
+}
+
+
+def commands(data: Path) -> None:
+    """Each command as a process of its own, with imports: all its seconds, and those outside the engine."""
+    for command, larger in _COMMANDS.items():
+        for limit in sorted({1, larger}):
+            arguments = [word.format(data=data) for word in command.split()]
+            methods = "keep_low" if command.startswith("fixed") else "snapkv"
+            with tempfile.TemporaryDirectory() as folder:
+                arguments += [f"--limit={limit}", f"--methods={methods}", f"--output_dir={folder}"]
+                start = time.perf_counter()
+                engine = float(subprocess.check_output([sys.executable, "-c", _TIMED_PROGRAM, *arguments]).split()[-1])
+                spent = time.perf_counter() - start
+            print(
+                f"{arguments[0]}, limit {limit}: {spent:.1f} s, {spent - engine:.1f} s outside the engine", flush=True
+            )
+
+
 def main() -> None:
-    jobs = {job.__name__: job for job in (longbench, perplexity, streaming, report)}
+    jobs = {job.__name__: job for job in (longbench, perplexity, streaming, report, commands)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="+", choices=jobs)
     parser.add_argument("--data_dir", type=Path, required=True, help="with LongBench-E, WikiText-2 and pg19/")

@@ -94,7 +94,7 @@ def different_compressor(summaries: Sequence[Summary], _: object, folder: Path) 
                 draw_lines(panel, summary, column, lines, baseline="original", bars=False)
                 panel.set(xscale="log", xlabel="compressor's parameters", ylabel="score")
                 panel.set_xticks(
-                    sizes, [f"{size / 1e9:.2g}B" if size >= 1e8 else f"{size / 1e6:.3g}M" for size in sizes]
+                    sizes, [f"{size / 1e9:.2g}B" if size >= 4e8 else f"{size / 1e6:.3g}M" for size in sizes]
                 )
                 panel.minorticks_off()
         print(path)

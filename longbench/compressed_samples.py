@@ -111,10 +111,9 @@ class CompressedData:
                 f"{file.path}: row {lacking[0]} is missing or damaged ({len(lacking)} in all). "
                 "Run compress.py again, which redoes only those."
             )
-        given = self.options.compressor or ""
-        compressor = PromptCompressor(
-            method, self._model(given if Path(given, "config.json").is_file() and given else settings["model"])
-        )
+        given = self.options.compressor  # a folder may have moved since
+        place = given if given and Path(given, "config.json").is_file() else settings["model"]
+        compressor = PromptCompressor(method, self._model(place))
         sources, texts = [], {budget: list[Row]() for budget in budgets if isinstance(method, Chunked)}
         for row in file.rows(saved[key] for key in keys):
             if not set(map(str, texts)) <= set(row["budgets"]):

@@ -12,9 +12,9 @@ import torch
 from running import PROSE, ROOT, kv_eval, table, write_rows
 from tiny import tiny_model
 
-from kv_lm_eval import Engine, Request, Setting
+from kv_lm_eval import Engine, Request, Setting, plugins
 from kv_lm_eval.cli import main
-from kv_lm_eval.engine import prefill, replay
+from kv_lm_eval.engine import forking, replay
 from kv_lm_eval.engine.gradients import continuation_loss, frozen
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.harness.model import KVCompressedLM
@@ -166,7 +166,7 @@ def test_adakv_really_holds_a_quarter(engine):
 def test_replay_scores_equal_those_of_a_plain_pass_over_context_and_replay(name, monkeypatch):
     model, context, found = tiny_model("llama"), tokens(40), []
     monkeypatch.setattr(
-        prefill, "replay_scores", lambda *given: found.append(replay.replay_scores(*given)) or found[-1]
+        forking, "replay_scores", lambda *given: found.append(replay.replay_scores(*given)) or found[-1]
     )
     engine, request = Engine(model, byte_tokenizer()), Request([*context, 5], [6])
     [scores] = engine.score([request], [f"{name}:ratio={ratio}" for ratio in (2, 4, 8)])
@@ -300,7 +300,7 @@ def own_file(tmp_path, monkeypatch):
     def write(source):
         (tmp_path / "my_method.py").write_text(source)
         sys.modules.pop("my_method", None)
-        registry._users_class.cache_clear()
+        plugins.users_class.cache_clear()
 
     return write
 

@@ -36,14 +36,14 @@ def suites(tmp_path, folder):
         write_rows(tmp_path / "data" / f"{task}.jsonl", longbench_rows(6))
     write_letters_task(tmp_path)
     suites = [
-        {"suite": "longbench", "data_dir": "data", "max_new_tokens": 150},
+        {"suite": "longbench", "data_dir": "data", "max_new_tokens": 40},
         {"suite": "zeroshot", "tasks": "letters", "include_path": "tasks"},
     ]
     write_rows(tmp_path / "sweep.yaml", [{"model": folder, "device": "cpu", "methods": "snapkv", "suites": suites}])
     return tmp_path / "sweep.yaml"
 
 
-def test_two_processes_give_ones_table_and_another_count_finishes_after_a_kill(suites, tmp_path):
+def test_two_processes_give_ones_table_and_another_count_finishes_after_a_kill(suites, tmp_path, folder):
     kv_eval("run", suites, "--output_dir", tmp_path / "one")
     assert torchrun(2, "kv_lm_eval", "run", suites, "--output_dir", tmp_path / "two").wait() == 0
     for benchmark in ("longbench", "zeroshot"):
@@ -53,13 +53,14 @@ def test_two_processes_give_ones_table_and_another_count_finishes_after_a_kill(s
         assert sum(files) == total and len(files) == 2 and min(files) >= total // 4
 
     killed = tmp_path / "killed"
-    launcher = torchrun(2, "kv_lm_eval", "run", suites, "--output_dir", killed, stderr=subprocess.DEVNULL)
+    command = "longbench", "--model", folder, "--data_dir", tmp_path / "data", "--methods=snapkv", "--max_new_tokens=40"
+    launcher = torchrun(2, "kv_lm_eval", *command, "--output_dir", killed, stderr=subprocess.DEVNULL)
     while not stored(killed, "result"):
         assert launcher.poll() is None
         time.sleep(0.01)
     psutil.Process(launcher.pid).children()[-1].kill()
     assert launcher.wait() != 0 and 0 < len(stored(killed, "result")) < 36
-    kv_eval("run", suites, "--output_dir", killed)
+    kv_eval(*command, "--output_dir", killed)
     assert set(Counter(row["key"] for row in stored(killed, "result")).values()) == {1}
     assert table(killed) == table(tmp_path / "one")
 

@@ -189,7 +189,7 @@ def test_a_damaged_line_is_skipped_and_a_newer_format_refused(tmp_path, caplog):
     path.write_text(path.read_text().replace('"key": "b"', "\0"))
     assert list(Store(tmp_path)["result"]) == ["a", "c"]
     assert "line 2 is damaged" in caplog.text
-    path.write_text('{"format": 2}\n')
+    path.write_text('{"format": 99}\n')
     with pytest.raises(UsageError, match="Upgrade"):
         Store(tmp_path)
 

@@ -232,7 +232,7 @@ def test_efficiency_times_each_cell_alone_and_goes_on_after_running_out_of_memor
         assert 0 < row["prefill, ms"] <= row["first token, ms"]
         assert min(row["decode tokens/s"], row["peak GB"]) > 0
     assert study["provenance"]["tasks"]["101x1"]["options"]["hardware"]["precision"] == "float32"
-    monkeypatch.setattr(api, "prefill", prefill)
+    monkeypatch.undo()
     with engine_calls() as calls:
         kv_eval("efficiency", "--model", folder, "--methods", "snapkv", *sizes, "--output_dir", tmp_path)
     assert len(calls) == 3

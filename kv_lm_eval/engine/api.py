@@ -83,7 +83,7 @@ class Engine:
         with refusing_by_name(model):
             verify_backend(self._backend, self.anatomy)
             self._check()
-        self._fusion = Fusion(model, self.anatomy, fuse)
+        self._fusion = Fusion(model, self.anatomy, bool(fuse) if one_batch else fuse)  # timings must not switch midway
 
     def score(
         self,

@@ -68,9 +68,9 @@ def load_tokenizer(name: str) -> Any:
 
 def load_model(name: str, device: str | None, dtype: str | torch.dtype | None, kind: Any = AutoModelForCausalLM) -> Any:
     """The device `auto` spreads the model over all devices."""
-    device = device or default_device()
-    if device.startswith("cuda") and not torch.cuda.is_available():
+    if device and device.startswith("cuda") and not torch.cuda.is_available():
         raise UsageError(f"The device is {device}, and PyTorch finds no GPU.")
+    device = device if device and device != "cuda" else default_device()
     with _loading(name):
         base = _home_of(name, "config.json")
         model, loaded = kind.from_pretrained(

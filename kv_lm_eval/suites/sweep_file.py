@@ -38,10 +38,10 @@ def _loader() -> Any:
         def construct_mapping(self, node: Any, deep: bool = False) -> Any:
             """Otherwise the second of two equal keys would silently replace the first."""
             seen = set()
-            for key, _ in node.value:
-                if isinstance(key.value, str) and key.value in seen:
+            for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+                if key.value in seen:
                     raise yaml.YAMLError(f"line {key.start_mark.line + 1} gives {key.value} a second time.")
-                seen.add(key.value if isinstance(key.value, str) else None)
+                seen.add(key.value)
             return super().construct_mapping(node, deep)
 
     return Loader

@@ -89,7 +89,7 @@ def test_a_pages_commands_run(page, folder, tmp_path, monkeypatch):
     for task in ("narrativeqa", "qasper", "hotpotqa"):
         write_rows(tmp_path / "data" / f"{task}.jsonl", longbench_rows(18, length=600))
     write_rows(tmp_path / "data" / "cnn_dailymail.jsonl", [{"article": "The tide came in.", "highlights": "Tide."}])
-    for name in ("my_text.txt", "train.txt", "data/wiki.test.raw"):
+    for name in ("my_text.txt", "train.txt", "data/wiki.test.raw", "data/essay.txt"):
         shutil.copy(PROSE, name)
     shutil.copytree(ROOT / "examples", "examples")
     Path("prompt.txt").write_text("Ada built the engine. " * 9)

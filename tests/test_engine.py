@@ -190,3 +190,5 @@ def test_a_model_with_offloaded_layers_runs(llama, tmp_path):
     split = Engine(type(llama).from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path / "offload"))
     prompts = [Request(tokens(40))]
     assert split.generate(prompts, SWEEP, max_new_tokens=4) == Engine(llama).generate(prompts, SWEEP, max_new_tokens=4)
+    with pytest.raises(UsageError, match="offloaded"):
+        split.resolve_settings(["palu:ratio=2"])

@@ -13,6 +13,7 @@ from lm_eval.utils import simple_parse_args_string
 from tiny import tiny_model
 
 from kv_lm_eval import Request
+from kv_lm_eval.engine.fingerprint import model_identity
 from kv_lm_eval.errors import UnsupportedModelError, UsageError
 from kv_lm_eval.harness.model import KVCompressedLM
 from kv_lm_eval.suites.contract import byte_tokenizer, close, masked_logprobs, stock_logprobs
@@ -51,6 +52,23 @@ def test_ratio_one_equals_hf(folder, options):
     assert [greedy for _, greedy in actual] == [greedy for _, greedy in expected]
     close(ask(ours, "loglikelihood_rolling", DOCUMENTS), ask(stock, "loglikelihood_rolling", DOCUMENTS), 2e-3)
     assert ask(ours, "generate_until", PROMPTS) == ask(stock, "generate_until", PROMPTS)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("memory", [{}, {"max_cpu_memory": "300KB"}])
+def test_parallelize_gives_the_same_answers_and_identity_with_offloaded_weights(tied, memory, tmp_path):
+    tiny_model("llama", tie_word_embeddings=tied).save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    setting = {"pretrained": str(tmp_path), "method": "snapkv", "ratio": 4, "dtype": "float32"}
+    whole = KVCompressedLM(**setting, device="cpu")
+    spread = KVCompressedLM(
+        **setting, **memory, parallelize=True, max_memory_per_gpu=0, offload_folder=str(tmp_path / "offload")
+    )
+    assert {weight.is_meta for weight in spread.model.parameters()} == ({True, False} if memory else {True})
+    close(*([logprob for logprob, _ in ask(model, "loglikelihood", PAIRS)] for model in (spread, whole)))
+    assert ask(spread, "generate_until", PROMPTS) == ask(whole, "generate_until", PROMPTS)
+    assert spread.engine.facts == whole.engine.facts
+    assert len({model_identity(model.model, model.tokenizer)["weights"] for model in (spread, whole)}) == 1
 
 
 def test_every_request_type_feels_the_compression(llama):

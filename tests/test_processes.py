@@ -1,7 +1,8 @@
-"""Several real processes, started by torchrun."""
+"""Several real processes, started by torchrun or accelerate."""
 
 import json
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -19,6 +20,13 @@ from kv_lm_eval.runs.processes import Processes
 def torchrun(count, module, *arguments, **options):
     launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={count}"
     return subprocess.Popen([sys.executable, *launcher, "-m", module, *map(str, arguments)], **options)
+
+
+def accelerate_launch(count, module, *arguments):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launcher = "accelerate.commands.launch", "--multi_gpu", f"--num_processes={count}", f"--main_process_port={port}"
+    return subprocess.Popen([sys.executable, "-m", *launcher, "-m", module, *map(str, arguments)])
 
 
 @given(st.lists(st.integers(1, 10**5), max_size=60), st.integers(1, 8))
@@ -45,7 +53,7 @@ def suites(tmp_path, folder):
 
 def test_two_processes_give_ones_table_and_another_count_finishes_after_a_kill(suites, tmp_path, folder):
     kv_eval("run", suites, "--output_dir", tmp_path / "one")
-    assert torchrun(2, "kv_lm_eval", "run", suites, "--output_dir", tmp_path / "two").wait() == 0
+    assert accelerate_launch(2, "kv_lm_eval", "run", suites, "--output_dir", tmp_path / "two").wait() == 0
     for benchmark in ("longbench", "zeroshot"):
         assert table(tmp_path / "two", benchmark) == table(tmp_path / "one", benchmark)
     for kind, total in {"result": 3 * 6 * 2 + 9 * 2, "response": 9 * 2 * 2}.items():

@@ -73,6 +73,13 @@ def is_subsequence(part, whole):
     return all(item in rest for item in part)
 
 
+def test_lrp_refuses_offloaded_layer_norms(tmp_path):
+    (whole := tiny_model("gpt2", vocab_size=900)).save_pretrained(tmp_path)
+    offloaded = type(whole).from_pretrained(tmp_path, device_map={"": "disk"}, offload_folder=tmp_path / "offload")
+    with pytest.raises(UnsupportedModelError, match="offloaded"):
+        scores(CompressorModel(Engine(offloaded, trained_tokenizer("bpe", TEXT))), "lrp-qa")
+
+
 @pytest.mark.parametrize("name", CAUSAL)
 def test_every_method_keeps_the_budget_in_order(model, name):
     compressor = CompressorFactory.create(name, model, chunk_size=90)

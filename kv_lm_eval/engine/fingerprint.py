@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +16,28 @@ _SAMPLE_TEXT = "It's  12345\n\tCaf\u00e9 \u5c71."  # shows special tokens, and r
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+def _weights(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """The same wherever they are held. Those that accelerate has offloaded are fetched, one at a time."""
+    tied = tuple(getattr(model, "all_tied_weights_keys", ()))
+    for name, weight in model.named_parameters():
+        if not weight.is_meta:
+            yield name, weight.detach()
+        elif not name.endswith(tied):  # offloading parts tied weights
+            from accelerate.utils import align_module_device
+
+            with align_module_device(model.get_submodule(name.rpartition(".")[0])):
+                fetched = model.get_parameter(name).detach()
+            yield name, fetched
+
+
 def _weights_fingerprint(model: Any) -> str:
     """A hash of each matrix's row and column sums, taken over the numbers' bits, so that one changed weight shows."""
     digest = hashlib.sha256()
-    for name, weight in model.named_parameters():
+    for name, weight in _weights(model):
         digest.update(f"{name}{tuple(weight.shape)}{weight.dtype}".encode())
-        if not weight.is_meta:  # offloaded
-            bits = torch.atleast_2d(weight.detach()).flatten(0, -2).view(_BITS[weight.element_size()])
-            for axis in (0, 1):
-                digest.update(bits.sum(axis, dtype=bits.dtype).cpu().numpy().tobytes())
+        bits = torch.atleast_2d(weight).flatten(0, -2).view(_BITS[weight.element_size()])
+        for axis in (0, 1):
+            digest.update(bits.sum(axis, dtype=bits.dtype).cpu().numpy().tobytes())
     return digest.hexdigest()[:16]
 
 
@@ -64,6 +79,6 @@ def checkpoint_identity(name: str) -> str | None:
 
 
 def model_facts(model: Any) -> ModelFacts:
-    matrices = [weight for weight in model.parameters() if weight.dim() == 2 and not weight.is_meta]
-    sampled = [weight.detach().flatten()[:: weight.numel() // 8 | 1][:8].float().cpu() for weight in matrices[:64]]
+    matrices = islice((weight for _, weight in _weights(model) if weight.dim() == 2), 64)
+    sampled = [weight.flatten()[:: weight.numel() // 8 | 1][:8].float().cpu() for weight in matrices]
     return ModelFacts(model.name_or_path, tuple(torch.cat(sampled).tolist()))

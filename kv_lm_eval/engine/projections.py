@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kv_lm_eval.engine.anatomy import Anatomy
+from kv_lm_eval.engine.routing import RoutedModel
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods import Setting
 from kv_lm_eval.methods.palu import PROJECTIONS, Palu, group_size
@@ -25,6 +26,8 @@ def projections(model: Any, anatomy: Anatomy) -> dict[tuple[int, str], Any]:
         raise UsageError(
             f"palu needs a k_proj and a v_proj of one size in every layer, which {type(model).__name__} lacks."
         )
+    if any(weight.is_meta for module in found.values() for weight in module.parameters()):
+        raise UsageError("palu needs the key and value projections on a device, and some are offloaded.")
     return found
 
 
@@ -71,7 +74,7 @@ def calibrate_palu(model: Any, anatomy: Anatomy, windows: Iterable[Tensor]) -> d
         for key, module in modules.items():
             undo.enter_context(module.register_forward_hook(partial(watch, key)))
         for window in windows:
-            ids = window[None].to(model.device)
+            ids = window[None].to(RoutedModel(model, 0).device)
             for key, slope in zip(
                 modules, torch.autograd.grad(model(ids, labels=ids, use_cache=False).loss, weights), strict=True
             ):

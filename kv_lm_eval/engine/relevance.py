@@ -58,6 +58,8 @@ def check_rules(engine: Engine) -> None:
     """Refuses a model with a part that no rule covers."""
     model, perceptrons = engine.model, 0
     for module in model.get_decoder().modules():
+        if isinstance(module, nn.LayerNorm) and any(weight.is_meta for weight in module.parameters()):
+            raise UnsupportedModelError("lrp-qa needs the weights of LayerNorms on a device, and some are offloaded.")
         parts = list(module.children())
         linears = [part for part in parts if isinstance(part, _LINEAR)]
         known = _is_norm(module) or isinstance(module, (*_LINEAR, nn.Embedding))

@@ -11,6 +11,7 @@ from tiny import masked_generation, tiny_model
 from kv_lm_eval import Engine, Request, Setting
 from kv_lm_eval.engine import limits
 from kv_lm_eval.engine.batching import chunked
+from kv_lm_eval.engine.overrides import cpu_linears, overriding
 from kv_lm_eval.errors import NonFiniteLogitsError, UsageError
 from kv_lm_eval.methods import Compressor, Entries
 from kv_lm_eval.suites.contract import byte_tokenizer, close, masked_logprobs, stock_logprobs, tokens
@@ -180,6 +181,27 @@ def test_a_loaded_model_is_left_as_it_was_found():
     assert all(module.training and not module._forward_pre_hooks for module in model.modules())
     assert model.config._attn_implementation == "eager"
     close(score.token_logprobs, stock_logprobs(model.eval(), tokens(20), tokens(3)))
+
+
+@given(
+    st.lists(st.sampled_from([0, 1, 2, 3, 7, 50]), max_size=3),
+    st.sets(st.sampled_from(["bias", "transposed weight", "strided input", "repeated input", "gradients"])),
+)
+def test_the_cpus_faster_products_equal_the_plain_one(shape, traits):
+    torch.manual_seed(0)
+    linear = torch.nn.Linear(24, 17, bias="bias" in traits)
+    if "transposed weight" in traits:
+        linear.weight.data = linear.weight.data.T.contiguous().T
+    x = torch.randn(*shape, 48)[..., ::2] if "strided input" in traits else torch.randn(*shape, 24)
+    x = torch.randn(24).expand_as(x) if "repeated input" in traits else x
+    with torch.set_grad_enabled("gradients" in traits):
+        expected = linear(x)
+        with overriding(cpu_linears(linear)):
+            actual = linear(x)
+    torch.testing.assert_close(actual, expected)
+    if "gradients" in traits:
+        slopes = (torch.autograd.grad(each.sum(), linear.weight) for each in (actual, expected))
+        torch.testing.assert_close(*slopes, atol=1e-2, rtol=1e-4)
 
 
 def test_a_model_with_offloaded_layers_runs(llama, tmp_path):

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_FEW_ROWS = range(2, 129)
+_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
 
 
 @contextmanager
@@ -26,18 +26,21 @@ def overriding(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
                 del vars(module)["forward"]
 
 
-def _weights_first(linear: nn.Linear, x: Tensor) -> Tensor:
-    if x.shape[:-1].numel() not in _FEW_ROWS:
-        return F.linear(x, linear.weight, linear.bias)
-    out = (linear.weight @ x.flatten(0, -2).T).T.contiguous().view(*x.shape[:-1], -1)
-    return out if linear.bias is None else out + linear.bias
+def _fastest_product(linear: nn.Linear, x: Tensor) -> Tensor:
+    rows = x.shape[:-1].numel()
+    if 2 <= rows <= (4 if _AVX512 else 128):  # MKL computes W x^T up to three times as fast as x W^T
+        out = (linear.weight @ x.flatten(0, -2).T).T.contiguous().view(*x.shape[:-1], -1)
+        return out if linear.bias is None else out + linear.bias
+    if rows and _AVX512 and not torch.is_grad_enabled():  # oneDNN: twice MKL's speed on AMD, but with no backward
+        return torch.ops.mkldnn._linear_pointwise(x, linear.weight, linear.bias, "none", [], "")
+    return F.linear(x, linear.weight, linear.bias)
 
 
 def cpu_linears(model: nn.Module) -> dict[Any, Callable[..., Any]]:
-    """For the few rows of a decode step, MKL computes W x^T up to twice as fast as x W^T."""
+    """Faster float32 products than PyTorch's default, with no copy of the weights."""
     plain = (each for each in model.modules() if type(each) is nn.Linear and "forward" not in vars(each))
     return {
-        each: partial(_weights_first, each)
+        each: partial(_fastest_product, each)
         for each in plain
         if type(each.weight) is nn.Parameter
         and each.weight.is_cpu

@@ -1,6 +1,7 @@
 """Runs commands as users do, and reads what they write."""
 
 import json
+import socket
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -14,6 +15,11 @@ PROSE = ROOT / "examples" / "haystack.txt"
 
 def kv_eval(*arguments):
     assert main([str(argument) for argument in arguments]) == 0
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
 
 
 def write_rows(path, rows):

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -12,7 +11,7 @@ import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from running import kv_eval, longbench_rows, read_rows, stored, table, write_letters_task, write_rows
+from running import free_port, kv_eval, longbench_rows, read_rows, stored, table, write_letters_task, write_rows
 
 from kv_lm_eval.runs.processes import Processes
 
@@ -23,8 +22,7 @@ def torchrun(count, module, *arguments, **options):
 
 
 def accelerate_launch(count, module, *arguments):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     launcher = "accelerate.commands.launch", "--multi_gpu", f"--num_processes={count}", f"--main_process_port={port}"
     return subprocess.Popen([sys.executable, "-m", *launcher, "-m", module, *map(str, arguments)])
 

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import socket
 import subprocess
 import sys
 import threading
@@ -17,7 +16,7 @@ from unittest import mock
 import pytest
 import requests
 from openpyxl import load_workbook
-from running import engine_calls, longbench_rows, read_rows, stored, table, write_rows
+from running import engine_calls, free_port, longbench_rows, read_rows, stored, table, write_rows
 from tiny import stock_generation, tiny_model
 
 from kv_lm_eval.cli import run_command
@@ -345,8 +344,7 @@ def answers(port):
 
 def test_a_real_server_that_stops_half_way_loses_nothing(here, monkeypatch):
     monkeypatch.setattr("tenacity.wait_exponential", lambda: lambda _: 0)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     compress("ppl", "--target_token", 100)
     method, ask = ("--method", "ppl", "--target_token", 100), readers.Server._ask
     options = *method, "--base_url", f"http://127.0.0.1:{port}", "--concurrency", 1

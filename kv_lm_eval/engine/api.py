@@ -25,7 +25,7 @@ from kv_lm_eval.engine.prefill import Fork, Prefilled
 from kv_lm_eval.engine.projections import projection_of, projections
 from kv_lm_eval.engine.requests import Encoded, Request, encode
 from kv_lm_eval.engine.results import Generation, Score
-from kv_lm_eval.engine.routing import IMPLEMENTATION, RoutedModel, using_attention
+from kv_lm_eval.engine.routing import IMPLEMENTATION, RoutedModel, input_device, using_attention
 from kv_lm_eval.engine.runtime import Runtime
 from kv_lm_eval.engine.scoring import compare_batch, score_batch
 from kv_lm_eval.engine.stopping import Stopping
@@ -186,7 +186,7 @@ class Engine:
 
     @contextmanager
     def _inference(self) -> Iterator[None]:
-        device = RoutedModel(self.model, 0).device.type
+        device = input_device(self.model).type
         # Not inference_mode: buffers that a model creates in it (RoPE does) would stay read-only for its owner.
         with torch.no_grad(), torch.autocast(device, self._autocast, self._autocast is not None, cache_enabled=False):
             yield

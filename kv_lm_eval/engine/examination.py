@@ -14,7 +14,7 @@ from kv_lm_eval.engine.anatomy import Anatomy, LayerShape
 from kv_lm_eval.engine.kernels import AttentionRule
 from kv_lm_eval.engine.recurrence import find_recurrence
 from kv_lm_eval.engine.requests import Request
-from kv_lm_eval.engine.routing import IMPLEMENTATION, RoutedModel, ignore_context, using_attention
+from kv_lm_eval.engine.routing import IMPLEMENTATION, RoutedModel, ignore_context, input_device, using_attention
 from kv_lm_eval.errors import NonFiniteLogitsError, UnsupportedModelError, UsageError
 from kv_lm_eval.methods.rotation import candidate_rotations, find_rotation
 
@@ -67,7 +67,7 @@ class Probe:
         tokens = tokens.repeat(1, 3)  # a model that copies them depends on positions and on all its context
         # Stock SDPA ignores or rejects a softcap.
         stock = "eager" if getattr(config, "attn_logit_softcapping", None) else model.config._attn_implementation
-        ids = tokens.to(RoutedModel(model, 0).device)
+        ids = tokens.to(input_device(model))
         with using_attention(model, stock):
             output = model(input_ids=ids, use_cache=True)
             with _rounding_noise(model, generator):
@@ -178,7 +178,7 @@ def examine(model: Any, probe: Probe, max_length: int | None) -> Anatomy:
     ]
     _check_stock_cache(probe.cache, layers, limit)
     with using_attention(model, probe.attention):
-        recurrence = find_recurrence(model, probe.tokens.to(RoutedModel(model, 0).device), probe.cache)
+        recurrence = find_recurrence(model, probe.tokens.to(input_device(model)), probe.cache)
     return Anatomy(tuple(layers), probe.logits.shape[-1], limit, next(iter(switches), None), plain_head, recurrence)
 
 

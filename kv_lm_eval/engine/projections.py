@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kv_lm_eval.engine.anatomy import Anatomy
-from kv_lm_eval.engine.routing import RoutedModel
+from kv_lm_eval.engine.routing import input_device
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods import Setting
 from kv_lm_eval.methods.palu import PROJECTIONS, Palu, group_size
@@ -74,7 +74,7 @@ def calibrate_palu(model: Any, anatomy: Anatomy, windows: Iterable[Tensor]) -> d
         for key, module in modules.items():
             undo.enter_context(module.register_forward_hook(partial(watch, key)))
         for window in windows:
-            ids = window[None].to(RoutedModel(model, 0).device)
+            ids = window[None].to(input_device(model))
             for key, slope in zip(
                 modules, torch.autograd.grad(model(ids, labels=ids, use_cache=False).loss, weights), strict=True
             ):

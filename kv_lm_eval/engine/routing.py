@@ -97,6 +97,11 @@ def using_attention(model: Any, implementation: str) -> Iterator[None]:
             module.training = True
 
 
+def input_device(model: Any) -> torch.device:
+    """Where a model takes its tokens. One whose first weights are offloaded names no real device."""
+    return model.device if model.device.type != "meta" else torch.device("cpu")
+
+
 @dataclass(frozen=True)
 class RoutedModel:
     """Runs packed tokens through a model that is `using_attention(model, IMPLEMENTATION)`."""
@@ -109,7 +114,7 @@ class RoutedModel:
 
     @cached_property
     def device(self) -> torch.device:
-        return self.model.device if self.model.device.type != "meta" else torch.device("cpu")
+        return input_device(self.model)
 
     def tensor(self, values: Sequence[Any], dtype: torch.dtype = torch.long) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=self.device)

@@ -1,6 +1,5 @@
 """The engine's public face."""
 
-import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from functools import cached_property
@@ -18,7 +17,7 @@ from kv_lm_eval.engine.fusion import Fusion
 from kv_lm_eval.engine.kernels import choose_backend
 from kv_lm_eval.engine.kernels.verification import verify_backend
 from kv_lm_eval.engine.limits import plan_limits
-from kv_lm_eval.engine.loading import load_model, load_tokenizer
+from kv_lm_eval.engine.loading import model_and_tokenizer
 from kv_lm_eval.engine.options import Options
 from kv_lm_eval.engine.overrides import cpu_linears, overriding
 from kv_lm_eval.engine.prefill import Fork, Prefilled
@@ -65,13 +64,7 @@ class Engine:
         for name, limit in {"max_length": max_length, "max_rows": max_rows, "max_cache_bytes": max_cache_bytes}.items():
             if limit is not None and limit < 1:
                 raise UsageError(f"Invalid {name}={limit}: it should be at least 1.")
-        if isinstance(model, str | os.PathLike):
-            tokenizer = load_tokenizer(os.fspath(model)) if tokenizer is None else tokenizer
-            model = load_model(os.fspath(model), device, dtype)
-        elif device is not None or dtype is not None:
-            raise UsageError(
-                "device and dtype apply only to a model that the engine loads. Move a loaded one yourself."
-            )
+        model, tokenizer = model_and_tokenizer(model, tokenizer, device, dtype)
         self.model, self.tokenizer = model, tokenizer
         self._autocast, self._max_rows, self._max_cache_bytes = autocast, max_rows, max_cache_bytes
         self._one_batch = one_batch
@@ -153,10 +146,7 @@ class Engine:
 
     def resolve_options(self, **options: Any) -> Options:
         """The options that `generate` would run with, the model's own included."""
-        config = getattr(self.model, "generation_config", None)
-        if getattr(config, "eos_token_id", None) is None and self.tokenizer is not None:
-            options.setdefault("eos_token_id", self.tokenizer.eos_token_id)
-        return Options.resolve(config, options)
+        return Options.resolve(self.model, self.tokenizer, options)
 
     def _encode(self, requests: Requests) -> list[Encoded]:
         return encode(requests, self.tokenizer, self.anatomy.vocabulary)

@@ -151,7 +151,7 @@ class Decoder:
         checked = len(row.tokens)
         usable = tokens[: tokens.index(_NOT_FINITE)] if _NOT_FINITE in tokens else tokens
         row.tokens += usable
-        generation = self.stopping.finish(row.tokens, checked, partial(memory.size, row))
+        generation = self.stopping.finish(row.request, row.tokens, checked, partial(memory.size, row))
         if generation is None and len(usable) < len(tokens):
             raise NonFiniteLogitsError(str(row.fork.variant.setting))
         row.finished = generation is not None

@@ -93,3 +93,15 @@ def load_model(name: str, device: str | None, dtype: str | torch.dtype | None, k
     with _loading(name):
         cached_file(name, "adapter_model.safetensors")  # peft would otherwise take a pickle
         return PeftModel.from_pretrained(model, name)
+
+
+def model_and_tokenizer(
+    model: Any, tokenizer: Any, device: str | None, dtype: str | torch.dtype | None
+) -> tuple[Any, Any]:
+    """Loads a model that is given by name, and its tokenizer unless one is given."""
+    if isinstance(model, str | os.PathLike):
+        tokenizer = load_tokenizer(os.fspath(model)) if tokenizer is None else tokenizer
+        return load_model(os.fspath(model), device, dtype), tokenizer
+    if device is not None or dtype is not None:
+        raise UsageError("device and dtype apply only to a model that the engine loads. Move a loaded one yourself.")
+    return model, tokenizer

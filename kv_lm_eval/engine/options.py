@@ -46,8 +46,11 @@ class Options:
         convert_fields(self)
 
     @classmethod
-    def resolve(cls, generation_config: Any, given: Mapping[str, Any]) -> "Options":
+    def resolve(cls, model: Any, tokenizer: Any, given: Mapping[str, Any]) -> "Options":
         """The caller's options over the model's. Only the caller can turn sampling on."""
+        generation_config = getattr(model, "generation_config", None)
+        if getattr(generation_config, "eos_token_id", None) is None and tokenizer is not None:
+            given = {"eos_token_id": tokenizer.eos_token_id, **given}
         names = [field.name for field in fields(cls)]
         for name in given.keys() - {*names, *_ABSENT, *_ABSENT_WHEN_SAMPLING}:
             raise unknown_name("generation option", name, names)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from kv_lm_eval.engine.options import Options
+from kv_lm_eval.engine.requests import Encoded
 from kv_lm_eval.engine.results import CacheSize, Generation
 from kv_lm_eval.errors import UsageError
 
@@ -18,7 +19,9 @@ class Stopping:
         # A token holds at least one byte. The margin covers decoders that drop the first token's space.
         self.lookback = max((len(string.encode()) for string in self.strings), default=0) + 2
 
-    def finish(self, tokens: list[int], checked: int, size: Callable[[int], CacheSize]) -> Generation | None:
+    def finish(
+        self, request: Encoded, tokens: list[int], checked: int, size: Callable[[int], CacheSize]
+    ) -> Generation | None:
         """The answer, if it ends after the first `checked` tokens. Tokens beyond its end are dropped."""
         eos = next((i + 1 for i in range(checked, len(tokens)) if tokens[i] in self.options.eos_token_id), None)
         end, start = eos or len(tokens), max(0, checked - self.lookback)

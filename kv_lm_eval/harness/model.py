@@ -10,21 +10,18 @@ from typing import Any
 
 import torch
 from lm_eval.api.instance import Instance
-from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
-from kv_lm_eval import DEFAULT_MODEL
-from kv_lm_eval.engine import Engine, Generation, Request, Score
+from kv_lm_eval.engine import Generation, Request, Score
 from kv_lm_eval.engine.fingerprint import model_identity
-from kv_lm_eval.engine.loading import default_device, default_dtype
 from kv_lm_eval.engine.requests import tokenize
 from kv_lm_eval.errors import TooLargeError, UnfitDocumentsError, UnsupportedModelError, UsageError
-from kv_lm_eval.harness.arguments import checked_prefix_ratio, split_arguments
+from kv_lm_eval.harness.arguments import checked_prefix_ratio
+from kv_lm_eval.harness.loading import LoadedLM
 from kv_lm_eval.harness.response_cache import use_own_table
 from kv_lm_eval.harness.usage import Usage
-from kv_lm_eval.methods import DENSE
 
 logger = logging.getLogger(f"lm_eval.{__name__}")  # lm-eval shows the log of its own tree only
 
@@ -44,50 +41,15 @@ def run_pending(run: Callable[..., Any], pending: Sequence[Pending], settings: A
         raise UnfitDocumentsError(str(TooLargeError(error.requests, names))) from None
 
 
-class KVCompressedLM(HFLM):
+class KVCompressedLM(LoadedLM):
     """Takes `method`, `ratio` or `budget`, the method's parameters, `prefix_ratio`, and all of HFLM's options."""
 
-    engine: Engine | None
-    max_batch_size: int | None
-
     def __init__(self, pretrained: Any = None, method: object = None, prefix_ratio: float = 0.5, **arguments: Any):
-        self.setting, options = split_arguments(method, arguments)
         self.prefix_ratio = checked_prefix_ratio(prefix_ratio)
-        if pretrained is None:
-            pretrained = DEFAULT_MODEL
-            logger.warning("No model given with pretrained=, so %s runs.", DEFAULT_MODEL)
-        options.setdefault("device", default_device())
-        options.setdefault("dtype", default_dtype(str(options["device"])))
-        options.setdefault("max_batch_size", None)
-        super().__init__(pretrained, **options)
-        if hasattr(self, "accelerator"):  # HFLM shares out work only among several GPUs, and by each machine's own rank
-            self._rank, self._world_size = self.accelerator.process_index, self.accelerator.num_processes
         self.usage = Usage()
         self._known_tokens: dict[str, list[int]] = {}
         self._origins: list[tuple[str, int | None]] = []
-        self.engine = self._start_engine()
-        if self.engine is not None:
-            [self.setting] = self.engine.resolve_settings([self.setting])
-        logger.info("Running %s in %s.", self.setting, self.model.dtype)
-
-    def _start_engine(self) -> Engine | None:
-        try:
-            return Engine(
-                self.model,
-                self.tokenizer,
-                autocast=self.mixed_precision_dtype,
-                max_length=self.max_length,
-                max_rows=self.max_batch_size,
-            )
-        except UnsupportedModelError as error:
-            self._leave_to_hf(error)
-            return None
-
-    def _leave_to_hf(self, error: UnsupportedModelError) -> None:
-        if self.setting != DENSE:
-            raise error
-        logger.warning("%s method=dense runs it through lm-eval's own hf code.", error)
-        self.engine, self.max_batch_size = None, self.max_batch_size or 64
+        super().__init__(pretrained, method, arguments)
 
     def _tokenize(self, texts: Sequence[str]) -> dict[str, list[int]]:
         return tokenize(self.tokenizer, texts, add_special_tokens=self.add_bos_token is not False)

@@ -19,16 +19,30 @@ class IncompleteError(OSError):
 class TooLargeError(IncompleteError):
     """Some requests do not fit in memory even alone. All the others have finished."""
 
+    cause = "Out of memory even alone"
+    remedy = (
+        "Shorten the prompt (max_length), take a 16-bit dtype, give a method prefill_chunk, or spread the model "
+        "over devices (--device auto, or parallelize=True)."
+    )
+
     def __init__(self, requests: dict[int, int], names: Iterable[str] = ()) -> None:
         """`requests` gives the tokens of each, by its place."""
         self.requests = requests
         names = list(names) or [f"request {index}" for index in requests]
         listed = [f"{name} ({tokens} tokens)" for name, tokens in zip(names, requests.values(), strict=True)]
-        super().__init__(
-            f"Out of memory even alone: {', '.join(listed[:5])}{f' and {len(listed) - 5} more' * bool(listed[5:])}. "
-            "Shorten the prompt (max_length), take a 16-bit dtype, give a method prefill_chunk, or spread the model "
-            "over devices (--device auto, or parallelize=True)."
-        )
+        more = f" and {len(listed) - 5} more" if listed[5:] else ""
+        super().__init__(f"{self.cause}: {', '.join(listed[:5])}{more}. {self.remedy}")
+
+    def named(self, names: Iterable[str]) -> "TooLargeError":
+        """The same error, with a name for each request."""
+        return type(self)(self.requests, names)
+
+
+class ReplayTooLongError(TooLargeError, UsageError):
+    """The same where the room that lacks is positions, for a method that has the model repeat its context."""
+
+    cause = "A replay would run past the model's positions, window or RoPE switch"
+    remedy = "Shorten the prompt (max_length), or lower chunk."
 
 
 class UnfitDocumentsError(IncompleteError):

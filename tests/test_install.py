@@ -8,11 +8,7 @@ import sysconfig
 import venv
 
 import pytest
-import torch
 from running import PROSE, ROOT, longbench_rows, write_letters_task, write_rows
-
-from kv_lm_eval.engine.kernels import PyTorchBackend, choose_backend
-from kv_lm_eval.errors import UsageError
 
 
 def run(program, *arguments, cwd):
@@ -63,11 +59,3 @@ assert all((files("kv_lm_eval") / name).is_file() for name in ("suites/presets/f
     assert '"hotpotqa": 100.0' in run(python, "-m", "longbench.eval", "--model=theirs", cwd=tmp_path)
     write_rows(tmp_path / "ruler/4096/vt.jsonl", [{"index": 0, "pred": "A", "outputs": ["A", "B"]}])
     assert "50.0" in run(python, "-m", "ruler_tasks", "score", "--data_dir=ruler", cwd=tmp_path)
-
-
-def test_a_missing_triton_is_reported(monkeypatch, caplog):
-    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
-    assert isinstance(choose_backend("auto", [torch.device("cuda")]), PyTorchBackend)
-    assert "Triton is not installed" in caplog.text
-    with pytest.raises(UsageError, match="needs the package triton"):
-        choose_backend("triton", [])

@@ -205,11 +205,6 @@ def test_longrope_rows_match_the_stock_model_whatever_their_batch_mates(longrope
         assert answer.tokens == stock_generation(longrope.model, [*prompt.context, *prompt.tail], max_new_tokens=6)
 
 
-def test_generation_across_the_longrope_switch_is_refused(longrope):
-    with pytest.raises(UsageError, match="may grow past 32"):
-        longrope.generate([Request(tokens(30))], ["dense"], max_new_tokens=6)
-
-
 def test_dynamic_rope_is_refused_where_its_frequencies_would_change():
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     engine = Engine(tiny_model("llama", max_position_embeddings=32, rope_parameters=rope), max_length=64)

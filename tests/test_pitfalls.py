@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from kv_lm_eval import Engine, Request, Setting
 from kv_lm_eval.engine import dispatch
-from kv_lm_eval.engine.kernels import AttentionRule, choose_backend
+from kv_lm_eval.engine.kernels import AttentionRule, named_backend
 from kv_lm_eval.errors import UnsupportedModelError
 from kv_lm_eval.methods import Layer
 from kv_lm_eval.methods.h2o import H2O
@@ -91,7 +91,7 @@ def test_h2o_memory_is_linear_in_length(name):
 def test_blocked_column_sums_equal_naive_ones():
     q, k = torch.randn(2, 4, 300, 8), torch.randn(2, 2, 300, 8)
     logits = (q @ k.repeat_interleave(2, 1).mT * 0.3).masked_fill(torch.ones(300, 300).triu(1).bool(), -torch.inf)
-    sums = choose_backend("pytorch", []).column_sums(q, k, AttentionRule(0.3))
+    sums = named_backend("pytorch").column_sums(q, k, AttentionRule(0.3))
     close(sums, logits.softmax(-1).sum(2).view(2, 2, 2, 300).mean(2))
     close(sums.sum(-1), torch.full((2, 2), 300.0), 1e-3)
 

@@ -14,7 +14,7 @@ from kv_lm_eval.engine import fusion
 from kv_lm_eval.engine.batching import share_contexts, share_prefixes
 from kv_lm_eval.engine.cache import Cache
 from kv_lm_eval.engine.requests import Encoded
-from kv_lm_eval.errors import TooLargeError
+from kv_lm_eval.errors import TooLargeError, UsageError
 from kv_lm_eval.suites.contract import close, stock_logprobs, tokens
 
 SETTINGS = ["dense", "h2o:ratio=4", "adakv:ratio=2", "kivi", "tova:budget=20:online=true"]
@@ -146,8 +146,34 @@ def test_only_a_long_job_is_fused_and_a_failed_compilation_is_reported(llama, en
     def broken():
         raise RuntimeError("no compiler")
 
+    def decided(*jobs, wanted=None, on_triton=True, check=lambda: None):
+        chosen = fusion.Fusion(llama, engine.anatomy, wanted, on_triton)
+        for job in jobs:
+            chosen.decide(job, check)
+        return chosen.on
+
     monkeypatch.setitem(vars(engine.anatomy), "devices", {torch.device("cuda")})
-    automatic = fusion.Fusion(llama, engine.anatomy, None)
-    assert not automatic.repays(10**6, broken) and not caplog.text
-    assert not automatic.repays(10**12, broken) and "no compiler" in caplog.text
-    assert fusion.Fusion(llama, engine.anatomy, None).repays(10**12, lambda: None)
+    assert decided(10**12) and decided(10**12, 1)
+    assert not decided(10**6, 10**12), "fusion must not start in the middle of a run"
+    assert not decided(10**12, on_triton=False)
+    assert not decided(10**6, check=broken) and not caplog.text
+    assert not decided(10**12, check=broken) and "no compiler" in caplog.text
+    with pytest.raises(UsageError, match="no compiler"):
+        decided(1, wanted=True, check=broken)
+
+
+def test_code_that_fails_to_compile_later_in_a_run_runs_plainly(monkeypatch):
+    failures, model = [], tiny_model("llama", num_hidden_layers=2)
+
+    def backend(graph, _):
+        if engine.fusion.on:
+            failures.append(graph)
+            raise RuntimeError("no kernel for this shape")
+        return graph.forward
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    engine, options = Engine(model, fuse=True), {"max_new_tokens": 4, "eos_token_id": []}
+    [[dense]] = engine.generate([Request(tokens(30))], ["dense"], **options)
+    torch.compiler.reset()
+    assert failures and dense.tokens == stock_generation(model, tokens(30), **options)

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kv_lm_eval import Engine, Request, Setting
 from kv_lm_eval.engine import decoding
-from kv_lm_eval.engine.kernels import AttentionRule, choose_backend
+from kv_lm_eval.engine.kernels import AttentionRule, named_backend
 from kv_lm_eval.engine.runtime import Runtime
 from kv_lm_eval.errors import UnsupportedModelError
 from kv_lm_eval.suites.contract import close, tokens
@@ -35,15 +35,13 @@ def random_qkv(dtype):
 @pytest.mark.parametrize(("last", "dtype"), [(150, torch.float32), (33, torch.float16), (1, torch.float32)])
 def test_column_sums(rule, last, dtype):
     q, k, _ = random_qkv(dtype)
-    ours, reference = (choose_backend(name, []).column_sums(q[:, :, -last:], k, rule) for name in ("triton", "pytorch"))
+    ours, reference = (named_backend(name).column_sums(q[:, :, -last:], k, rule) for name in ("triton", "pytorch"))
     close(ours, reference)
 
 
 @pytest.mark.parametrize("rule", RULES[1:])
 def test_prefill_with_a_softcap_or_window(rule):
-    ours, reference = (
-        choose_backend(name, []).causal(*random_qkv(torch.float32), rule) for name in ("triton", "pytorch")
-    )
+    ours, reference = (named_backend(name).causal(*random_qkv(torch.float32), rule) for name in ("triton", "pytorch"))
     close(ours, reference)
 
 

@@ -9,13 +9,13 @@ import torch
 
 from kv_lm_eval import DEFAULT_MODEL
 from kv_lm_eval.engine.batching import share_contexts, share_prefixes
-from kv_lm_eval.engine.decoding import Decoder
-from kv_lm_eval.engine.dispatch import Call, batch_by_batch
+from kv_lm_eval.engine.decoding import Begun, Decoder
+from kv_lm_eval.engine.dispatch import Batches, Call, Results, batch_by_batch
 from kv_lm_eval.engine.examination import Probe, examine, refusing_by_name
 from kv_lm_eval.engine.fingerprint import model_facts
 from kv_lm_eval.engine.fusion import Fusion
+from kv_lm_eval.engine.graphs import Graphs
 from kv_lm_eval.engine.kernels import choose_backend
-from kv_lm_eval.engine.kernels.verification import verify_backend
 from kv_lm_eval.engine.limits import plan_limits
 from kv_lm_eval.engine.loading import model_and_tokenizer
 from kv_lm_eval.engine.options import Options
@@ -28,7 +28,7 @@ from kv_lm_eval.engine.routing import IMPLEMENTATION, RoutedModel, input_device,
 from kv_lm_eval.engine.runtime import Runtime
 from kv_lm_eval.engine.scoring import compare_batch, score_batch
 from kv_lm_eval.engine.stopping import Stopping
-from kv_lm_eval.errors import UnsupportedModelError, UsageError
+from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods import DENSE, ModelFacts, Setting
 from kv_lm_eval.methods.kvzip import KVzip
 
@@ -72,11 +72,18 @@ class Engine:
         with refusing_by_name(model), self._inference():
             self._probe = Probe.run(model)
             self.anatomy = examine(model, self._probe, max_length)
-        self._backend = choose_backend(backend, self.anatomy.devices)
+        self.backend = choose_backend(backend, self.anatomy)
+        self.graphs = self._graphs()
         with refusing_by_name(model):
-            verify_backend(self._backend, self.anatomy)
             self._check()
-        self._fusion = Fusion(model, self.anatomy, bool(fuse) if one_batch else fuse)  # timings must not switch midway
+        self.fusion = Fusion(model, self.anatomy, fuse, on_triton=self.backend.name == "triton")
+
+    def expect(self, tokens: int) -> None:
+        """Says how many tokens all the coming calls hold, so that fusion is decided for the whole run.
+
+        Without it the first call decides. After that it has no effect.
+        """
+        self.fusion.decide(tokens, self._check)
 
     def score(
         self,
@@ -116,9 +123,13 @@ class Engine:
                 raise UsageError(f"Request {index} has scored_context, which applies only to scoring.")
             positions = len(request) + resolved.max_new_tokens - 1
             self._check_length(index, request, positions, parsed)
-            self.check_rope_switch(len(request), resolved.max_new_tokens)
 
-        call = Call(lambda batches: Decoder(resolved, stopping).generate(batches), parsed, resolved.max_new_tokens)
+        begun: Begun = {}
+
+        def decode(batches: Batches) -> Results:
+            return Decoder(resolved, stopping, begun).generate(batches)
+
+        call = Call(decode, parsed, resolved.max_new_tokens)
         return self._run(encoded, call, on_result, resolved.seed)
 
     def kept_positions(
@@ -135,14 +146,6 @@ class Engine:
         for index, request in enumerate(encoded):
             self._check_length(index, request, len(request.prefilled), parsed)
         return self._run(encoded, Call(batch_by_batch(look), parsed, 0), None, seed)
-
-    def check_rope_switch(self, length: int, new_tokens: int) -> None:
-        switch = self.anatomy.rope_switch
-        if switch is not None and length <= switch < length + new_tokens - 1:
-            raise UnsupportedModelError(
-                f"A prompt has {length} tokens and may grow past {switch}, where this model's RoPE frequencies change "
-                f"and its cache goes stale. Generate fewer tokens, or keep prompts to {switch - new_tokens + 1}."
-            )
 
     def resolve_options(self, **options: Any) -> Options:
         """The options that `generate` would run with, the model's own included."""
@@ -195,12 +198,16 @@ class Engine:
         )
         if self._one_batch:
             limits = limits.without_batch_limits()
-        homes = {weight.device for weight in weights}
-        # A graph's step must be safe to run twice, which one that moves a recurrent state on is not.
-        graphs = self._backend.capturable and len(homes) == 1 and homes.pop().type == "cuda" and not anatomy.recurrence
         routed = RoutedModel(model, len(anatomy.layers), None, anatomy.plain_head, anatomy.recurrence)
         with self._inference(), using_attention(model, IMPLEMENTATION), overriding(self._linears):
-            yield Runtime(routed, anatomy, self._backend, limits, self.tokenizer, graphs)
+            yield Runtime(routed, anatomy, self.backend, limits, self.tokenizer, self.graphs)
+
+    def _graphs(self) -> Graphs | None:
+        device, *others = {weight.device for weight in self.model.parameters()}
+        # A graph's step must be safe to run twice, which one that moves a recurrent state on is not.
+        if device.type == "cuda" and not others and self.backend.capturable and not self.anatomy.recurrence:
+            return Graphs(device)
+        return None
 
     def _check(self) -> None:
         encoded = self._encode(self._probe.requests)
@@ -225,10 +232,9 @@ class Engine:
         if not call.settings:
             return results
         hooked = any(projection_of(setting) or isinstance(setting.method, KVzip) for setting in call.settings)
-        tokens = sum(map(len, {request.prefilled for request in requests}))
-        fused = not hooked and self._fusion.repays(tokens, self._check)
+        self.expect(sum(map(len, {request.prefilled for request in requests})))
         with (
-            self._fusion.applied() if fused else nullcontext(),
+            self.fusion.applied() if self.fusion.on and not hooked else nullcontext(),
             closing(self._results(requests, call, seed, split=not self._one_batch)) as found,
         ):
             for (index, column), result in found:

@@ -1,6 +1,6 @@
 """Generates from the forks of prefilled batches. As rows finish, the next batch joins those that are left."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from kv_lm_eval.engine.batching import Job
-from kv_lm_eval.engine.graphs import GraphedStep
+from kv_lm_eval.engine.dispatch import Batches, Cell, Paused
+from kv_lm_eval.engine.graphs import Graphs
 from kv_lm_eval.engine.memories import Memory, SlotMemory, StreamMemory
 from kv_lm_eval.engine.options import Options
 from kv_lm_eval.engine.prefill import Fork, prefill
@@ -23,7 +24,8 @@ from kv_lm_eval.methods.palu import Palu
 
 _NOT_FINITE = -1  # recorded in place of a token
 _GRAPH_FROM_STEPS = 8  # a capture costs about three plain steps
-Generations = Iterator[tuple[int, Fork, Generation]]
+Generations = Iterator[tuple[int, Fork, Generation | Paused]]
+Begun = dict[Cell, list[int]]  # what paused rows had generated
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,18 @@ class _Cohort:
     bytes: dict[Row, int]
     steps: int = 0
 
+    @property
+    def steps_left(self) -> int:
+        """Until one of its rows, finished or not, must leave the pass."""
+        return min(row.max_steps for row in self.rows) - self.steps
+
+    def force_begun(self, logits: Tensor) -> None:
+        """Has rows that were paused choose their earlier tokens again."""
+        for place, row in enumerate(self.rows):
+            if self.steps < len(row.begun):
+                logits[place] = -torch.inf
+                logits[place, row.begun[self.steps]] = 0
+
     def drop_finished(self, free: bool) -> None:
         places = [place for place, row in enumerate(self.rows) if not row.finished]
         if len(places) < len(self.rows) or free:
@@ -54,12 +68,15 @@ class _Cohort:
 
 
 class Decoder:
-    def __init__(self, options: Options, stopping: Stopping) -> None:
-        self.options, self.stopping = options, stopping
+    """At LongRoPE's switch a row's cache goes stale, and the stock model computes all of it again. So the row pauses,
+    and a later decoder, given the same `begun`, takes it through its tokens again from a new prefill."""
+
+    def __init__(self, options: Options, stopping: Stopping, begun: Begun) -> None:
+        self.options, self.stopping, self._begun = options, stopping, begun
         self._cohorts: list[_Cohort] = []
         self._kind: _Kind | None = None
 
-    def generate(self, batches: Iterable[tuple[Runtime, list[Job]]]) -> Generations:
+    def generate(self, batches: Batches) -> Generations:
         """Yields (request, fork, generation) as rows finish."""
         for runtime, batch in batches:
             rows = runtime.limits.decode_rows - sum(job.rows for job in batch)
@@ -74,6 +91,8 @@ class Decoder:
         cache, anatomy = prefilled.cache, runtime.anatomy
         for online, memory in ((False, SlotMemory), (True, StreamMemory)):
             every = rows_of(prefilled, online)
+            for row in every:
+                self._schedule(row, anatomy.rope_switch)
             for projection in dict.fromkeys(row.fork.projection for row in every):
                 chosen = [row for row in every if row.fork.projection == projection]
                 for rows in waves(runtime, prefilled, chosen, new_tokens, runtime.limits.decode_rows):
@@ -87,6 +106,13 @@ class Decoder:
                     )
                     with runtime.projecting(projection):
                         self._cohorts.append(_Cohort(rows, memory(runtime, cache, rows, new_tokens), sampler, sizes))
+
+    def _schedule(self, row: Row, rope_switch: int | None) -> None:
+        row.max_steps = self.options.max_new_tokens
+        if row.fork.context.long_rope:
+            row.begun = self._begun.get((row.index, row.fork.variant.columns[0]), [])
+        elif rope_switch is not None:
+            row.max_steps = min(row.max_steps, rope_switch + 1 - len(row.request))
 
     def _decode(self, rows: int = 0, room: int = 0) -> Generations:
         """Until the unfinished rows are at most that many, and take at most `room` bytes."""
@@ -102,16 +128,17 @@ class Decoder:
             for cohort in self._cohorts:
                 cohort.drop_finished(free=False)
             with runtime.projecting(self._kind.projection):
-                step = self._stepper(runtime, graphs=runtime.graphs and not self._kind.online)
+                step = self._stepper(runtime, None if self._kind.online else runtime.graphs)
                 while (
                     crowded()
                     and count - len(unfinished()) < max(1, runtime.limits.compact_share * count)
+                    and all(cohort.steps_left for cohort in self._cohorts)
                     and not any(all(row.finished for row in each.rows) for each in self._cohorts)
                 ):
                     yield from self._advance(step, runtime.limits.check_interval)
             self._cohorts = [each for each in self._cohorts if not all(row.finished for row in each.rows)]
 
-    def _stepper(self, runtime: Runtime, graphs: bool) -> Callable[[], Tensor]:
+    def _stepper(self, runtime: Runtime, graphs: Graphs | None) -> Callable[[], Tensor]:
         """A function that takes every row one token on, and returns the new ones. It does not wait for the device."""
         model, cohorts = runtime.model, self._cohorts
         tokens = model.tensor([(row.tokens or row.request.fed)[-1] for cohort in cohorts for row in cohort.rows])
@@ -122,12 +149,13 @@ class Decoder:
             return model.logits(tokens, *together).to(model.device, torch.float32)
 
         repays = self.options.max_new_tokens - max(cohort.steps for cohort in cohorts) >= _GRAPH_FROM_STEPS
-        run: Callable[[], Tensor] = GraphedStep(forward, model.device) if graphs and repays else forward
+        run = graphs.graphed(forward) if graphs and repays else forward
 
         def step() -> Tensor:
             logits = run()
             finite = logits.amax(-1).isfinite()
             for cohort, own, chosen in zip(cohorts, logits.split(sizes), tokens.split(sizes), strict=True):
+                cohort.force_begun(own)
                 chosen.copy_(cohort.sampler(own, cohort.steps))
                 cohort.memory.advance()
                 cohort.steps += 1
@@ -136,7 +164,7 @@ class Decoder:
         return step
 
     def _advance(self, step: Callable[[], Tensor], interval: int) -> Generations:
-        count = min(interval, *(self.options.max_new_tokens - cohort.steps for cohort in self._cohorts))
+        count = min(interval, *(cohort.steps_left for cohort in self._cohorts))
         chosen = iter(torch.stack([step() for _ in range(count)], 1).tolist())
         for cohort in self._cohorts:
             retired = []
@@ -147,12 +175,16 @@ class Decoder:
             if retired:
                 cohort.memory.retire(retired)
 
-    def _extend(self, row: Row, tokens: list[int], memory: Memory) -> Generation | None:
+    def _extend(self, row: Row, tokens: list[int], memory: Memory) -> Generation | Paused | None:
         checked = len(row.tokens)
         usable = tokens[: tokens.index(_NOT_FINITE)] if _NOT_FINITE in tokens else tokens
         row.tokens += usable
         generation = self.stopping.finish(row.request, row.tokens, checked, partial(memory.size, row))
         if generation is None and len(usable) < len(tokens):
             raise NonFiniteLogitsError(str(row.fork.variant.setting))
+        if generation is None and len(row.tokens) == row.max_steps:
+            self._begun[row.index, row.fork.variant.columns[0]] = row.tokens
+            row.finished = True
+            return Paused()
         row.finished = generation is not None
         return generation

@@ -13,6 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from kv_lm_eval.engine.anatomy import Anatomy
 from kv_lm_eval.engine.overrides import overriding
 from kv_lm_eval.engine.routing import IMPLEMENTATION, routed_attention
+from kv_lm_eval.errors import UsageError
 
 # Tokens times weights. On a large GPU that is two to three minutes of prefill, and compiling takes under one.
 _REPAYS_FROM = 3e16
@@ -20,15 +21,18 @@ logger = logging.getLogger(__name__)
 
 
 class Fusion:
-    def __init__(self, model: Any, anatomy: Anatomy, wanted: bool | None) -> None:
-        """With `wanted` None, a GPU fuses once its work so far is large enough."""
+    """Whether the layers run compiled is decided once, so that all results of a run are rounded alike."""
+
+    def __init__(self, model: Any, anatomy: Anatomy, wanted: bool | None, on_triton: bool) -> None:
+        """With `wanted` None, a GPU on which Triton works fuses if the job is large enough."""
         self._layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-        self._weights = sum(weight.numel() for layer in self._layers for weight in layer.parameters())
+        weights = [weight for layer in self._layers for weight in layer.parameters()]
+        self._weight_count = sum(weight.numel() for weight in weights)
         # Experts and mixers branch on their data, and would compile again and again.
-        regular = not anatomy.recurrence and all(each.dim() < 3 for x in self._layers for each in x.parameters())
-        on_gpu = all(device.type == "cuda" for device in anatomy.devices)
-        self._wanted = wanted if wanted is not None or (regular and on_gpu) else False
-        self._work, self._checked = 0, False
+        regular = not anatomy.recurrence and all(weight.dim() < 3 for weight in weights)
+        self._suitable = regular and on_triton and all(device.type == "cuda" for device in anatomy.devices)
+        self._wanted = wanted
+        self.on: bool | None = None  # until it is decided
 
     @cached_property
     def _compiled(self) -> dict[Any, Callable[..., Any]]:
@@ -38,24 +42,28 @@ class Fusion:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        # By default, compiled code would silently skip a hook that is added later.
-        with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False), overriding(self._compiled):
+        # By default, compiled code would silently skip a hook that is added later. Once the run has begun, code that
+        # fails to compile for a new shape runs as it is, with PyTorch's warning.
+        options = {"skip_nnmodule_hook_guards": False, "suppress_errors": bool(self.on)}
+        with torch._dynamo.config.patch(options), overriding(self._compiled):
             yield
 
-    def repays(self, tokens: int, check: Callable[[], None]) -> bool:
-        """`check` raises unless the model gives the stock model's results."""
-        self._work += tokens * self._weights
-        if not (self._wanted or (self._wanted is None and self._work >= _REPAYS_FROM)):
+    def decide(self, tokens: int, check: Callable[[], None]) -> None:
+        """For a run of that many tokens. `check` raises unless the model gives the stock model's results."""
+        if self.on is not None:
+            return
+        repays = self._suitable and tokens * self._weight_count >= _REPAYS_FROM
+        wanted = repays if self._wanted is None else self._wanted
+        self.on = wanted and self._passes(check)
+
+    def _passes(self, check: Callable[[], None]) -> bool:
+        try:
+            with self.applied():
+                check()
+        except Exception as error:  # compilers fail in many ways, and the plain model computes the same
+            reason = str(error).strip().partition("\n")[0]
+            if self._wanted:
+                raise UsageError(f"Fusion was asked for, and compiling the model failed: {reason}") from error
+            logger.warning("The model runs unfused, since compiling it failed: %s", reason)
             return False
-        if not self._checked:
-            try:
-                with self.applied():
-                    check()
-            except Exception as error:  # compilers fail in many ways, and the plain model computes the same
-                if self._wanted:
-                    raise
-                logger.warning("The model runs unfused, since compiling it failed: %s", str(error).partition("\n")[0])
-                self._wanted = False
-                return False
-            self._checked = True
         return True

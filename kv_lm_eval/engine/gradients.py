@@ -8,9 +8,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import sdpa_kernel
 
 from kv_lm_eval.engine.anatomy import Anatomy
-from kv_lm_eval.engine.kernels import AttentionRule, blocked, choose_backend
+from kv_lm_eval.engine.kernels import AttentionRule, blocked, named_backend
+from kv_lm_eval.engine.kernels.interface import WITHOUT_CUDNN
 from kv_lm_eval.engine.routing import IMPLEMENTATION, RoutedModel, using_attention
 from kv_lm_eval.methods import Entries, Layer
 
@@ -34,7 +36,8 @@ def attend_by_age(q: Tensor, k: Tensor, v: Tensor, ages: Tensor, rule: Attention
     if not rule.softcap and rule.sinks is None:
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
         hidden = hidden.repeat_interleave(group, 1) if hidden.shape[1] > 1 else hidden
-        return F.scaled_dot_product_attention(q, k, v, ~hidden, scale=rule.scale)
+        with sdpa_kernel(WITHOUT_CUDNN):
+            return F.scaled_dot_product_attention(q, k, v, ~hidden, scale=rule.scale)
     logits = blocked.logits(q, k, replace(rule, softcap=None))  # its own cap works in place, which autograd forbids
     capped = rule.softcap * (logits / rule.softcap).tanh() if rule.softcap else logits
     weights = rule.softmax(capped.masked_fill(hidden[:, :, None], -torch.inf))
@@ -51,7 +54,7 @@ def continuation_loss(
     anatomy.refuse_recurrence("Training lst")
     routed, batch = RoutedModel(model, len(anatomy.layers)), len(tokens)
     tokens, positions = tokens.to(routed.device), torch.arange(tokens.shape[1] - 1, device=routed.device)
-    backend, layers = choose_backend("pytorch", []), list[Layer]()
+    backend, layers = named_backend("pytorch"), list[Layer]()
 
     def by_row(packed: Tensor) -> Tensor:
         return packed.unflatten(1, (batch, -1)).transpose(0, 1)

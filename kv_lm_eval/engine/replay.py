@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kv_lm_eval.engine.batching import Context
 from kv_lm_eval.engine.gradients import attend_by_age, frozen
 from kv_lm_eval.engine.kernels import AttentionRule, blocked
 from kv_lm_eval.engine.requests import Tokens
 from kv_lm_eval.engine.runtime import Runtime
 from kv_lm_eval.errors import UsageError
+from kv_lm_eval.methods import Setting
 from kv_lm_eval.methods.kvzip import KVzip
 
 _INSTRUCTION = "\n\nCopy out the text above word for word"
@@ -116,19 +118,32 @@ def _replay(
     return seen, [slope.float().norm(dim=-1).flatten() for slope in slopes]
 
 
+def _replays(tokenizer: Any, context: Tokens, method: KVzip) -> dict[range, list[int]]:
+    """For each chunk of the context, the tokens that have the model repeat it."""
+    sinks = min(method.num_sink, len(context) - 1)
+    replays = {}
+    for start in range(sinks, len(context), method.chunk):
+        chunk = range(start, min(start + method.chunk, len(context)))
+        replays[chunk] = replay_tokens(tokenizer, context, chunk, first=start == sinks)
+    return replays
+
+
+def replay_fits(runtime: Runtime, context: Context, setting: Setting) -> bool:
+    """False if the setting would replay this context past the model's positions, window or RoPE switch."""
+    anatomy, method = runtime.anatomy, setting.method
+    if not (isinstance(method, KVzip) and anatomy.allot(setting, len(context.tokens)).cuts):
+        return True
+    needed = len(context.tokens) + max(map(len, _replays(runtime.tokenizer, context.tokens, method).values()))
+    windows = [anatomy.layers[index].window for index in anatomy.compressed]
+    limits = [anatomy.max_length, *windows, None if context.long_rope else anatomy.rope_switch]
+    return all(needed <= limit for limit in limits if limit)
+
+
 def replay_scores(runtime: Runtime, context: Tokens, method: KVzip) -> list[Tensor]:
     """(1, KV heads, n) per layer. It has a prefill of its own, whose cache it leaves unchanged."""
-    model, anatomy, length = runtime.model, runtime.anatomy, len(context)
-    sinks = min(method.num_sink, length - 1)
-    chunks = [range(start, min(start + method.chunk, length)) for start in range(sinks, length, method.chunk)]
-    replays = [replay_tokens(runtime.tokenizer, context, chunk, first=chunk.start == sinks) for chunk in chunks]
-    windows = [anatomy.layers[index].window for index in anatomy.compressed]
-    limits = [anatomy.max_length, *windows, None if model.anchor else anatomy.rope_switch]
-    if (needed := length + max(map(len, replays))) > (limit := min(filter(None, limits), default=needed)):
-        raise UsageError(
-            f"{method.name} replays up to position {needed}, past the model's {limit}. "
-            "Shorten the prompt, or lower chunk."
-        )
+    model, length = runtime.model, len(context)
+    replays = _replays(runtime.tokenizer, context, method)
+    sinks = next(iter(replays)).start
     cache: list[tuple[Tensor, Tensor]] = []
 
     def remember(layer: int, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:
@@ -137,7 +152,7 @@ def replay_scores(runtime: Runtime, context: Tokens, method: KVzip) -> list[Tens
 
     model.feed(model.tensor(context), torch.arange(length, device=model.device), remember)
     scores = [torch.full((1, len(keys), length), -torch.inf, device=keys.device) for keys, _ in cache]
-    for chunk, tokens in zip(chunks, replays, strict=True):
+    for chunk, tokens in replays.items():
         span = slice(chunk.start, chunk.stop)
         for (keys, values), own, seen, weights in zip(
             cache, scores, *_replay(runtime, cache, tokens, method.uses_gradients), strict=True

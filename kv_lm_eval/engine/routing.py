@@ -120,7 +120,17 @@ class RoutedModel:
         return torch.tensor(values, dtype=dtype, device=self.device)
 
     def logits(self, tokens: Tensor, positions: Tensor, attend: Attend, runs: Sequence[Runs] | None = None) -> Tensor:
-        """(tokens, vocabulary). No anchor is added: a long row that is decoding is its own."""
+        """(tokens, vocabulary)."""
+        if self.anchor is None:
+            return self._forward(tokens, positions, attend, runs)
+
+        def without_anchor(layer: int, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:
+            return F.pad(attend(layer, q[:, :-1], k[:, :-1], v[:, :-1], rule), (0, 0, 0, 0, 0, 1))
+
+        anchored = F.pad(tokens, (0, 1)), F.pad(positions, (0, 1), value=self.anchor)
+        return self._forward(*anchored, without_anchor, runs)[:-1]
+
+    def _forward(self, tokens: Tensor, positions: Tensor, attend: Attend, runs: Sequence[Runs] | None) -> Tensor:
         before = _current_pass.set((count(), attend))
         try:
             with self.recurrence.mixing(runs):
@@ -128,17 +138,6 @@ class RoutedModel:
         finally:
             _current_pass.reset(before)
         return output.logits[0]
-
-    def _anchored_logits(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, runs: Sequence[Runs] | None
-    ) -> Tensor:
-        if self.anchor is None:
-            return self.logits(tokens, positions, attend, runs)
-
-        def without_anchor(layer: int, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:
-            return F.pad(attend(layer, q[:, :-1], k[:, :-1], v[:, :-1], rule), (0, 0, 0, 0, 0, 1))
-
-        return self.logits(F.pad(tokens, (0, 1)), F.pad(positions, (0, 1), value=self.anchor), without_anchor, runs)
 
     def feed(self, tokens: Tensor, positions: Tensor, attend: Attend, runs: Sequence[Runs] | None = None) -> None:
         """Runs only until the last layer's attention has seen its keys and values, unless a mixer may follow it."""
@@ -153,7 +152,7 @@ class RoutedModel:
             return out
 
         with suppress(_Finished):
-            self._anchored_logits(tokens, positions, until_last_layer, runs)
+            self.logits(tokens, positions, until_last_layer, runs)
 
     def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend, runs: Sequence[Runs] | None = None) -> Tensor:
         """What the head would get, (tokens, width). The head itself does not run."""
@@ -164,7 +163,7 @@ class RoutedModel:
             raise _Finished
 
         with self.model.get_output_embeddings().register_forward_pre_hook(capture), suppress(_Finished):
-            self._anchored_logits(tokens, positions, attend, runs)
+            self.logits(tokens, positions, attend, runs)
         return captured[0]
 
     def head(self, hidden: Tensor) -> Tensor:
@@ -173,7 +172,7 @@ class RoutedModel:
         if self.plain_head:
             return head(hidden)
         with head.register_forward_pre_hook(lambda *_: hidden[None]):
-            return self.logits(self.tensor([0]), self.tensor([0]), ignore_context, runs=[])
+            return self._forward(self.tensor([0]), self.tensor([0]), ignore_context, runs=[])
 
 
 def ignore_context(layer: int, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:

@@ -27,6 +27,8 @@ class Row:
     fork: Fork
     tokens: list[int] = field(default_factory=list)  # generated
     finished: bool = False
+    max_steps: int = 0  # of decoding
+    begun: Sequence[int] = ()  # what it had generated when it was paused
 
 
 def rows_of(prefilled: Prefilled, online: bool) -> list[Row]:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from kv_lm_eval.engine.anatomy import Anatomy
+from kv_lm_eval.engine.graphs import Graphs
 from kv_lm_eval.engine.kernels import Backend
 from kv_lm_eval.engine.limits import Limits
 from kv_lm_eval.engine.logprobs import Picked, target_logprobs
@@ -23,7 +24,7 @@ class Runtime:
     backend: Backend
     limits: Limits
     tokenizer: Any
-    graphs: bool  # whether decode steps may be captured as CUDA graphs
+    graphs: Graphs | None  # where decode steps may be captured
 
     def with_long_rope(self) -> "Runtime":
         return replace(self, model=replace(self.model, anchor=self.anatomy.rope_switch))

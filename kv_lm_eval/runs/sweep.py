@@ -74,8 +74,6 @@ class Sweep:
             options = {**task.options, "seed": seed}
             if engine is not None and task.work is None:
                 options = asdict(engine.resolve_options(**options))
-                for prompt in task.prompts:
-                    engine.check_rope_switch(len(prompt.tokens), options["max_new_tokens"])
             conditions = digest(model, options)
             jobs = [
                 _Job(task, each, at, conditions, _request_key(conditions, each)) for at, each in enumerate(task.prompts)

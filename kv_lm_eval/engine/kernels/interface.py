@@ -15,7 +15,7 @@ from kv_lm_eval.engine.cache import Cache
 # cuDNN plans anew for each length. So only long contexts use it, padded at the end to a few lengths.
 _CUDNN_FROM_LENGTH = 4096
 _CUDNN_LENGTH_STEP = 256
-_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,7 @@ class Reader(ABC):
 
 
 class Backend(ABC):
+    name: ClassVar[str]
     capturable: ClassVar[bool]  # whether its reader may run inside a CUDA graph
 
     def causal(self, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule, skipped: int = 0) -> Tensor:
@@ -91,7 +92,7 @@ class Backend(ABC):
         cudnn = q.is_cuda and length >= _CUDNN_FROM_LENGTH
         if cudnn and (padding := -length % _CUDNN_LENGTH_STEP):
             q, k, v = (F.pad(x, (0, 0, 0, padding)) for x in (q, k, v))
-        with sdpa_kernel(_WITHOUT_CUDNN + [SDPBackend.CUDNN_ATTENTION] * cudnn):
+        with sdpa_kernel(WITHOUT_CUDNN + [SDPBackend.CUDNN_ATTENTION] * cudnn):
             out = F.scaled_dot_product_attention(
                 q, k, v, is_causal=True, scale=rule.scale, enable_gqa=q.shape[1] != k.shape[1]
             )

@@ -162,6 +162,7 @@ def _attend_rectangle(
 
 
 class PyTorchBackend(Backend):
+    name = "pytorch"
     capturable = False
 
     def general_causal(self, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule, skipped: int = 0) -> Tensor:

@@ -115,6 +115,7 @@ def _split_runs(lengths: Tensor, tiles: int) -> tuple[int, int]:
 
 
 class TritonBackend(Backend):
+    name = "triton"
     capturable = True
 
     def general_causal(self, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule, skipped: int = 0) -> Tensor:

@@ -9,22 +9,18 @@ from kv_lm_eval.engine.anatomy import Anatomy, LayerShape
 from kv_lm_eval.engine.cache import Cache
 from kv_lm_eval.engine.kernels.interface import AttentionRule, Backend, Layout
 from kv_lm_eval.engine.kernels.pytorch import PyTorchBackend
-from kv_lm_eval.errors import UnsupportedModelError
 from kv_lm_eval.methods import Entries
 
 _LONG, _SHORT = 300, 70  # entries: one run long enough to be split, and more than one block
 
 
-def verify_backend(backend: Backend, anatomy: Anatomy) -> None:
-    if isinstance(backend, PyTorchBackend):
-        return
+def agrees_with_pytorch(backend: Backend, anatomy: Anatomy) -> bool:
     for shape in set(anatomy.layers):
         one_layer = replace(anatomy, layers=(shape,))
         for ours, reference in zip(_trial(backend, one_layer), _trial(PyTorchBackend(), one_layer), strict=True):
             if not torch.allclose(ours.float(), reference.float(), atol=0.03, rtol=0.03):
-                raise UnsupportedModelError(
-                    "the Triton kernels are wrong for it here; Engine(backend='pytorch') avoids them"
-                )
+                return False
+    return True
 
 
 def _trial(backend: Backend, anatomy: Anatomy) -> tuple[Tensor, Tensor]:

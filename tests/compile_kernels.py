@@ -22,7 +22,7 @@ class Compiling:
     def __getitem__(self, grid):
         return self.compile
 
-    def compile(self, *values, num_stages, **constants):
+    def compile(self, *values, num_stages=3, num_warps=4, **constants):
         signature, aligned = {}, {}
         for place, (parameter, value) in enumerate(zip(self.kernel.params, values, strict=False)):
             if value is None:
@@ -37,13 +37,13 @@ class Compiling:
                 aligned[place,] = [["tt.divisibility", 16]]
         signature = {name: signature.get(name, "constexpr") for name in self.kernel.arg_names}
         source = ASTSource(self.kernel, signature, constants, aligned)
-        shared = triton.compile(source, self.target, {"num_stages": num_stages}).metadata.shared
+        shared = triton.compile(source, self.target, {"num_stages": num_stages, "num_warps": num_warps}).metadata.shared
         assert shared <= SHARED_BYTES, shared
         print(f"compiled {self.kernel.__name__} for sm_{self.target.arch}: {shared} bytes of shared memory")
 
 
 def compile_all(capability, dtype, head_dim, rule):
-    names = ("attend", "row_log_totals", "column_sums")
+    names = ("attend", "row_log_totals", "column_sums", "merge_parts")
     triton_backend.kernels = SimpleNamespace(
         **{name: Compiling(getattr(triton_kernels, name), capability) for name in names}
     )

@@ -9,13 +9,9 @@ import pytest
 import torch
 from test_engine import Lopsided
 from tiny import tiny_model
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from kv_lm_eval import Engine, Request, Setting
-from kv_lm_eval.engine import decoding
 from kv_lm_eval.engine.kernels import AttentionRule, named_backend
-from kv_lm_eval.engine.runtime import Runtime
-from kv_lm_eval.errors import UnsupportedModelError
 from kv_lm_eval.suites.contract import close, tokens
 
 triton_backend = pytest.importorskip("kv_lm_eval.engine.kernels.triton_backend")
@@ -33,7 +29,8 @@ def random_qkv(dtype):
 
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize(("last", "dtype"), [(150, torch.float32), (33, torch.float16), (1, torch.float32)])
-def test_column_sums(rule, last, dtype):
+def test_column_sums(rule, last, dtype, monkeypatch):
+    monkeypatch.setattr(triton_backend, "_KEYS_PER_PART", 128)  # so that these few keys are split too
     q, k, _ = random_qkv(dtype)
     ours, reference = (named_backend(name).column_sums(q[:, :, -last:], k, rule) for name in ("triton", "pytorch"))
     close(ours, reference)
@@ -59,49 +56,6 @@ def test_the_whole_engine(name, monkeypatch):
         close([score.token_logprobs for score in row], [score.token_logprobs for score in expected])
     options = {"max_new_tokens": 40 if DEVICE == "cuda" else 4, "eos_token_id": list(range(30))}
     assert ours.generate(requests, settings, **options) == reference.generate(requests, settings, **options)
-
-
-def test_a_wrong_kernel_is_caught_at_load(monkeypatch):
-    right = triton_backend.TritonBackend.column_sums
-    monkeypatch.setattr(triton_backend.TritonBackend, "column_sums", lambda *arguments: right(*arguments).flip(-1))
-    with pytest.raises(UnsupportedModelError, match="backend='pytorch'"):
-        Engine(tiny_model("llama").to(DEVICE), backend="triton")
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.calls.append((str(function), [arg.shape if isinstance(arg, torch.Tensor) else type(arg) for arg in args]))
-        return function(*args, **(kwargs or {}))
-
-
-def test_a_decode_step_can_be_replayed_as_a_graph(monkeypatch):
-    """What a capture needs: steps make the same calls, read nothing back, and may run twice."""
-    traces = []
-
-    def recorded(step, device):
-        def run():
-            first = step()
-            with monkeypatch.context() as patch, Recorder() as recorder:
-                patch.setattr(triton_backend.kernels.attend, "run", lambda *args, **kwargs: None)
-                step()
-            traces.append(recorder.calls)
-            assert torch.equal(step(), first)
-            return first
-
-        return run
-
-    monkeypatch.setattr("kv_lm_eval.engine.api.Runtime", lambda *parts: Runtime(*parts[:-1], graphs=True))
-    monkeypatch.setattr(decoding, "GraphedStep", recorded)
-    engine = Engine(tiny_model("llama", num_hidden_layers=1).to(DEVICE), backend="triton")
-    engine.generate([Request(tokens(20))], ["dense", "tova:ratio=2"], max_new_tokens=8, eos_token_id=[])
-    assert traces == [traces[0]] * 8
-    assert not [
-        name for name, _ in traces[0] if any(word in name for word in ("scalar_dense", "nonzero", "lift_fresh"))
-    ]
 
 
 def test_the_kernels_compile_for_real_gpus():

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from kv_lm_eval.engine.cache import Cache
 from kv_lm_eval.engine.kernels import triton_kernels as kernels
-from kv_lm_eval.engine.kernels.interface import AttentionRule, Backend, Layout, Reader, merge_parts
+from kv_lm_eval.engine.kernels.interface import AttentionRule, Backend, Layout, Reader
 
 _BUSY_PROGRAMS = 512  # about four per multiprocessor of a large GPU
+_MERGED_ROWS = 4
+_KEYS_PER_PART = 1024  # of attention statistics; a multiple of every block size
 _NO_RUNS: Any = [None] * 6
 _PART_LENGTHS = (256, 2048)  # shorter parts cost more to merge than to read; longer ones finish after all the rest
 
@@ -29,6 +31,11 @@ def _constants(q: Tensor, k: Tensor, rule: AttentionRule) -> dict[str, Any]:
         "WINDOW": rule.window or 0,
         "num_stages": 2,
     }
+
+
+def _statistics_constants(q: Tensor, k: Tensor, rule: AttentionRule) -> dict[str, Any]:
+    constants = _constants(q, k, rule)
+    return constants | {"HEADS": q.shape[1], "LANES": constants["BLOCK"]}
 
 
 def _lanes(constants: dict[str, Any], decoding: bool) -> int:
@@ -64,7 +71,12 @@ def _attend(
             CACHED=runs is not None,
             **_constants(q, k, rule),
         )
-    return out[0] if parts == 1 and rule.sinks is None else merge_parts(out, log_totals, rule).to(q.dtype)
+        if parts == 1 and rule.sinks is None:
+            return out[0]
+        merged, rows = q.new_empty((tokens, heads, d)), tokens * heads
+        sizes = {"HEADS": heads, "DIM": d, "BLOCK_D": triton.next_power_of_2(d), "LANES": _MERGED_ROWS}
+        kernels.merge_parts[triton.cdiv(rows, _MERGED_ROWS),](out, log_totals, rule.sinks, merged, parts, rows, **sizes)
+    return merged
 
 
 class TritonReader(Reader):
@@ -135,14 +147,18 @@ class TritonBackend(Backend):
     def column_sums(self, q: Tensor, k: Tensor, rule: AttentionRule) -> Tensor:
         q, k = _rows_contiguous(q, k)
         (batch, heads, count, _), (_, kv_heads, length, _) = q.shape, k.shape
-        log_totals = q.new_empty((batch, heads, count), dtype=torch.float32)
+        constants = _statistics_constants(q, k, rule)
+        query_blocks, key_blocks = (triton.cdiv(size, constants["LANES"]) for size in (count, length))
+        # A few queries would leave most of the GPU idle, so then several programs share their keys.
+        few = batch * heads * query_blocks < _BUSY_PROGRAMS
+        part_length = _KEYS_PER_PART * (1 if few else triton.cdiv(length, _KEYS_PER_PART))
+        parts = triton.cdiv(length, part_length)
+        by_part = q.new_empty((parts, batch, heads, count), dtype=torch.float32)
         sums = q.new_empty((batch, kv_heads, heads // kv_heads, length), dtype=torch.float32)
-        constants = _constants(q, k, rule) | {"HEADS": heads}
         sizes = (*q.stride()[:3], *k.stride()[:3], length, count, rule.scale)
-        query_blocks, key_blocks = (triton.cdiv(size, constants["BLOCK"]) for size in (count, length))
         with torch.cuda.device_of(q):
-            kernels.row_log_totals[batch * heads, query_blocks](q, k, log_totals, *sizes, **constants)
-            log_totals = rule.with_sinks(log_totals, 1)
+            kernels.row_log_totals[batch * heads, query_blocks, parts](q, k, by_part, *sizes, part_length, **constants)
+            log_totals = rule.with_sinks(by_part[0] if parts == 1 else by_part.logsumexp(0), 1)
             kernels.column_sums[batch * heads, key_blocks](q, k, log_totals, sums, *sizes, **constants)
         return sums.mean(2)
 

@@ -1,13 +1,16 @@
 # mypy: disable-error-code="no-untyped-def"
 """Triton kernels. An annotation changes how Triton compiles an argument, so only constants carry one.
 
-The last axis of every tensor is contiguous. SOFTCAP and WINDOW are 0 where the model has none.
+The last axis of every tensor is contiguous. SOFTCAP and WINDOW are 0 where the model has none. Inside a kernel,
+logits and log-sum-exps are in bits, since a GPU's exponential is to base 2; in memory they are in nats.
 """
 
 import triton
 import triton.language as tl
 
-HIDDEN = tl.constexpr(-1e30)  # finite, so that a query that sees nothing gives no NaN
+HIDDEN = tl.constexpr(float("-inf"))
+LOWEST_PEAK = tl.constexpr(-1e30)  # finite, so that a query that sees nothing gives no NaN
+BITS_PER_NAT = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -19,19 +22,25 @@ def _load_rows(base, rows, stride, live, DIM: tl.constexpr, BLOCK_D: tl.constexp
 
 @triton.jit
 def _logits(left, right, scale, SOFTCAP: tl.constexpr):
-    logits = tl.dot(left, tl.trans(right), input_precision="ieee") * scale
+    products = tl.dot(left, tl.trans(right), input_precision="ieee")
     if SOFTCAP > 0:
-        logits = SOFTCAP * (2 * tl.sigmoid(2 * logits / SOFTCAP) - 1)  # tanh
-    return logits
+        return SOFTCAP * BITS_PER_NAT * (2 * tl.sigmoid(products * (2 * scale / SOFTCAP)) - 1)  # tanh
+    else:  # noqa: RET505 (Triton would compile both returns)
+        return products * (scale * BITS_PER_NAT)
 
 
 @triton.jit
-def _fold(logits, visible, peak, total):
+def _fold(logits, peak, total):
     """One step of the online softmax: this block's weights, the factor for earlier sums, and the new state."""
-    new_peak = tl.maximum(peak, tl.max(tl.where(visible, logits, HIDDEN), 1))
-    weights = tl.exp(tl.where(visible, logits - new_peak[:, None], HIDDEN))
-    rescale = tl.exp(peak - new_peak)
+    new_peak = tl.maximum(peak, tl.max(logits, 1))
+    weights = tl.exp2(logits - new_peak[:, None])
+    rescale = tl.exp2(peak - new_peak)
     return weights, rescale, new_peak, total * rescale + tl.sum(weights, 1)
+
+
+@triton.jit
+def _log_total(peak, total):
+    return (peak + tl.log2(tl.where(total == 0, 1.0, total))) / BITS_PER_NAT
 
 
 @triton.jit
@@ -45,50 +54,64 @@ def _causal(later, earlier, WINDOW: tl.constexpr):
 # fmt: off
 @triton.jit(do_not_specialize=["length", "count"])
 def row_log_totals(
-    q_ptr, k_ptr, totals_ptr, q_batch, q_head, q_token, k_batch, k_head, k_token, length, count, scale,
+    q_ptr, k_ptr, totals_ptr, q_batch, q_head, q_token, k_batch, k_head, k_token, length, count, scale, part_length,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK: tl.constexpr,
-    SOFTCAP: tl.constexpr, WINDOW: tl.constexpr,
+    LANES: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr,
 ):
-    """The log-sum-exp of each of the last `count` queries. One program per (sequence, head) and block of queries."""
-    run = tl.program_id(0).to(tl.int64)
+    """The log-sum-exp of each of the last `count` queries, as (parts, sequences, heads, count).
+
+    One program per (sequence, head), LANES queries and part of the keys. The last queries go first: they take longest.
+    """
+    run, part = tl.program_id(0).to(tl.int64), tl.program_id(2)
     batch, head = run // HEADS, run % HEADS
-    first = tl.program_id(1) * BLOCK
-    rows = first + tl.arange(0, BLOCK)
+    first = (tl.num_programs(1) - 1 - tl.program_id(1)) * LANES
+    rows = first + tl.arange(0, LANES)
     skipped = length - count
     q = _load_rows(q_ptr + batch * q_batch + head * q_head, rows, q_token, rows < count, DIM, BLOCK_D)
     k_base = k_ptr + batch * k_batch + head // GROUP * k_head
-    peak, total = tl.full([BLOCK], HIDDEN, tl.float32), tl.zeros([BLOCK], tl.float32)
-    start = tl.maximum(skipped + first - WINDOW + 1, 0) if WINDOW > 0 else 0
-    for block in range(start, tl.minimum(skipped + first + BLOCK, length), BLOCK):
-        columns = block + tl.arange(0, BLOCK)
-        k = _load_rows(k_base, columns, k_token, columns < length, DIM, BLOCK_D)
-        visible = _causal(skipped + rows[:, None], columns[None, :], WINDOW)
-        _, _, peak, total = _fold(_logits(q, k, scale, SOFTCAP), visible, peak, total)
-    tl.store(totals_ptr + run * count + rows, peak + tl.log(tl.maximum(total, 1.0)), mask=rows < count)
+    peak, total = tl.full([LANES], LOWEST_PEAK, tl.float32), tl.zeros([LANES], tl.float32)
+    start, end = part * part_length, tl.minimum(tl.minimum(skipped + first + LANES, length), (part + 1) * part_length)
+    if WINDOW > 0:
+        start = tl.maximum(start, (skipped + first - WINDOW + 1) // BLOCK * BLOCK)
+    # Blocks of keys before this need no mask.
+    middle = start if WINDOW > 0 else tl.maximum(start, tl.minimum((skipped + first) // BLOCK * BLOCK, end))
+    for masked in tl.static_range(2):
+        for block in range(middle if masked else start, end if masked else middle, BLOCK):
+            columns = block + tl.arange(0, BLOCK)
+            logits = _logits(q, _load_rows(k_base, columns, k_token, columns < length, DIM, BLOCK_D), scale, SOFTCAP)
+            if masked:
+                logits = tl.where(_causal(skipped + rows[:, None], columns[None, :], WINDOW), logits, HIDDEN)
+            _, _, peak, total = _fold(logits, peak, total)
+    tl.store(totals_ptr + (part * tl.num_programs(0) + run) * count + rows, _log_total(peak, total), mask=rows < count)
 
 
 @triton.jit(do_not_specialize=["length", "count"])
 def column_sums(
     q_ptr, k_ptr, totals_ptr, sums_ptr, q_batch, q_head, q_token, k_batch, k_head, k_token, length, count, scale,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK: tl.constexpr,
-    SOFTCAP: tl.constexpr, WINDOW: tl.constexpr,
+    LANES: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr,
 ):
-    """Attention summed over those queries. One program per (sequence, head) and block of keys."""
+    """Attention summed over those queries. One program per (sequence, head) and LANES keys."""
     run = tl.program_id(0).to(tl.int64)
     batch, head = run // HEADS, run % HEADS
-    first = tl.program_id(1) * BLOCK
-    columns = first + tl.arange(0, BLOCK)
+    first = tl.program_id(1) * LANES
+    columns = first + tl.arange(0, LANES)
     skipped = length - count
     k = _load_rows(k_ptr + batch * k_batch + head // GROUP * k_head, columns, k_token, columns < length, DIM, BLOCK_D)
     q_base = q_ptr + batch * q_batch + head * q_head
-    sums = tl.zeros([BLOCK], tl.float32)
-    end = tl.minimum(first + BLOCK + WINDOW - skipped, count) if WINDOW > 0 else count
-    for block in range(tl.maximum(first - skipped, 0), end, BLOCK):
-        rows = block + tl.arange(0, BLOCK)
-        q = _load_rows(q_base, rows, q_token, rows < count, DIM, BLOCK_D)
-        log_totals = tl.load(totals_ptr + run * count + rows, mask=rows < count, other=0.0)
-        visible = _causal(skipped + rows[None, :], columns[:, None], WINDOW) & (rows < count)[None, :]
-        sums += tl.sum(tl.exp(tl.where(visible, _logits(k, q, scale, SOFTCAP) - log_totals[None, :], HIDDEN)), 1)
+    sums = tl.zeros([LANES], tl.float32)
+    start = tl.maximum(first - skipped, 0)
+    end = tl.minimum(first + LANES + WINDOW - skipped, count) if WINDOW > 0 else count
+    # Blocks of queries from here on need no mask.
+    middle = end if WINDOW > 0 else start + tl.cdiv(tl.maximum(first + LANES - skipped - start, 0), BLOCK) * BLOCK
+    for plain in tl.static_range(2):
+        for block in range(middle if plain else start, end if plain else middle, BLOCK):
+            rows = block + tl.arange(0, BLOCK)
+            logits = _logits(k, _load_rows(q_base, rows, q_token, rows < count, DIM, BLOCK_D), scale, SOFTCAP)
+            if not plain:
+                logits = tl.where(_causal(skipped + rows[None, :], columns[:, None], WINDOW), logits, HIDDEN)
+            log_totals = tl.load(totals_ptr + run * count + rows, mask=rows < count, other=-HIDDEN) * BITS_PER_NAT
+            sums += tl.sum(tl.exp2(logits - log_totals[None, :]), 1)
     tl.store(sums_ptr + run * length + columns, sums, mask=columns < length)
 
 
@@ -115,7 +138,7 @@ def attend(
     q = tl.load(q_ptr + head[:, None] * q_head + token[:, None] * q_token + dims[None, :], mask=wanted, other=0.0)
     slot = tl.load(slots_ptr + token, mask=live, other=0).to(tl.int32)
     position = tl.load(own_positions_ptr + slot)
-    peak, total = tl.full([LANES], HIDDEN, tl.float32), tl.zeros([LANES], tl.float32)
+    peak, total = tl.full([LANES], LOWEST_PEAK, tl.float32), tl.zeros([LANES], tl.float32)
     out = tl.zeros([LANES, BLOCK_D], tl.float32)
 
     if CACHED:
@@ -133,8 +156,8 @@ def attend(
                 visible = visible & _causal(position[:, None], kept_at[None, :], WINDOW)
             logits = _logits(q, k, scale, SOFTCAP)
             if bias_ptr is not None:
-                logits += tl.load(bias_ptr + start + entries, mask=entries < end, other=0.0)[None, :]
-            weights, rescale, peak, total = _fold(logits, visible, peak, total)
+                logits += tl.load(bias_ptr + start + entries, mask=entries < end, other=0.0)[None, :] * BITS_PER_NAT
+            weights, rescale, peak, total = _fold(tl.where(visible, logits, HIDDEN), peak, total)
             out = out * rescale[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
 
     own_end = tl.where(part == 0, tl.max(slot) + 1, 0)
@@ -147,11 +170,31 @@ def attend(
         if WINDOW > 0:
             own_at = tl.load(own_positions_ptr + own, mask=own < own_end, other=0)
             ancestor &= _causal(position[:, None], own_at[None, :], WINDOW)
-        own_weights, own_rescale, peak, total = _fold(_logits(q, own_k, scale, SOFTCAP), ancestor, peak, total)
+        own_logits = tl.where(ancestor, _logits(q, own_k, scale, SOFTCAP), HIDDEN)
+        own_weights, own_rescale, peak, total = _fold(own_logits, peak, total)
         out = out * own_rescale[:, None] + tl.dot(own_weights.to(own_v.dtype), own_v, input_precision="ieee")
 
-    total = tl.where(total == 0, 1.0, total)
     row = (part * tokens + token) * (KV_HEADS * GROUP) + head
+    tl.store(out_ptr + row[:, None] * DIM + dims[None, :], out / tl.where(total == 0, 1.0, total)[:, None], mask=wanted)
+    tl.store(totals_ptr + row, _log_total(peak, total), mask=live)
+
+
+@triton.jit(do_not_specialize=["parts", "rows"])
+def merge_parts(
+    parts_ptr, totals_ptr, sinks_ptr, out_ptr, parts, rows,
+    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, LANES: tl.constexpr,
+):
+    """Joins the parts of `attend`'s output, and any sinks. A row is a (token, head), and a program takes LANES."""
+    row = tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)
+    live, dims = row < rows, tl.arange(0, BLOCK_D)
+    peak, total = tl.full([LANES], LOWEST_PEAK, tl.float32), tl.zeros([LANES], tl.float32)
+    if sinks_ptr is not None:
+        peak, total = tl.load(sinks_ptr + row % HEADS).to(tl.float32) * BITS_PER_NAT, total + 1
+    out = tl.zeros([LANES, BLOCK_D], tl.float32)
+    for part in range(parts):
+        log_totals = tl.load(totals_ptr + part * rows + row, mask=live, other=0.0) * BITS_PER_NAT
+        weights, rescale, peak, total = _fold(log_totals[:, None], peak, total)
+        out = out * rescale[:, None] + weights * _load_rows(parts_ptr, part * rows + row, DIM, live, DIM, BLOCK_D)
+    wanted = live[:, None] & (dims < DIM)[None, :]
     tl.store(out_ptr + row[:, None] * DIM + dims[None, :], out / total[:, None], mask=wanted)
-    tl.store(totals_ptr + row, peak + tl.log(total), mask=live)
 # fmt: on

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from kv_lm_eval.errors import UsageError
+from kv_lm_eval.errors import IncompleteError, UsageError
 from kv_lm_eval.suites.options import Command, add_report_options, installed_commands
 
 
@@ -58,6 +58,24 @@ def report(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
 
 
+def selftest(parser: argparse.ArgumentParser) -> None:
+    """Check each path that the engine takes on this machine against plain PyTorch, and time it briefly."""
+
+    def run(options: argparse.Namespace) -> None:
+        import torch
+
+        from kv_lm_eval.engine.loading import default_device
+        from kv_lm_eval.suites.device_checks import Sizes
+        from kv_lm_eval.suites.selftest import Selftest
+
+        test = Selftest(torch.device(default_device()), "auto", None, Sizes())
+        test.run(None, None)
+        if test.failures:
+            raise IncompleteError("The self-test failed. Please report it, with all that it printed.")
+
+    parser.set_defaults(run=run)
+
+
 def with_commands(commands: dict[str, Command]) -> Command:
     def add(parser: argparse.ArgumentParser) -> None:
         choices = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -89,4 +107,5 @@ def run_command(command: Command, arguments: Sequence[str] | None = None) -> int
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    return run_command(with_commands(installed_commands() | {"methods": methods, "report": report}), arguments)
+    own = {"methods": methods, "report": report, "selftest": selftest}
+    return run_command(with_commands(installed_commands() | own), arguments)

@@ -10,7 +10,8 @@ from architectures import MODEL_TYPES, UNBUILDABLE, tiny_architecture
 
 from kv_lm_eval import Engine, Request
 from kv_lm_eval.errors import UnsupportedModelError
-from kv_lm_eval.suites.contract import close, hiding_evicted, tokens
+from kv_lm_eval.suites.contract import close, tokens
+from kv_lm_eval.suites.reference import hiding_evicted
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 HEADING = "## Every architecture"

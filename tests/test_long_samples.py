@@ -6,7 +6,8 @@ from tiny import tiny_model
 
 from kv_lm_eval import Engine, Request
 from kv_lm_eval.errors import TooLargeError
-from kv_lm_eval.suites.contract import byte_tokenizer, close, hiding_evicted, tokens
+from kv_lm_eval.suites.contract import byte_tokenizer, close, tokens
+from kv_lm_eval.suites.reference import hiding_evicted
 
 SWITCH = 32
 ENDLESS = {"max_new_tokens": 20, "eos_token_id": []}

@@ -12,7 +12,8 @@ from kv_lm_eval import Engine, Request
 from kv_lm_eval.engine import limits, streams
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods import registered_methods
-from kv_lm_eval.suites.contract import close, hiding_evicted, masked_logprobs, stock_logprobs, tokens
+from kv_lm_eval.suites.contract import close, tokens
+from kv_lm_eval.suites.reference import hiding_evicted, masked_logprobs, stock_logprobs
 
 ONLINE = [
     name

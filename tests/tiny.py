@@ -6,7 +6,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from kv_lm_eval.suites.contract import VOCABULARY, hiding_evicted
+from kv_lm_eval.suites.contract import VOCABULARY
+from kv_lm_eval.suites.reference import hiding_evicted
 
 _SIZES = {
     "vocab_size": VOCABULARY,

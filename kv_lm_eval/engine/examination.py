@@ -70,7 +70,7 @@ class Probe:
         ids = tokens.to(input_device(model))
         with using_attention(model, stock):
             output = model(input_ids=ids, use_cache=True)
-            with _rounding_noise(model, generator):
+            with rounding_noise(model, generator):
                 noisy = model(input_ids=ids, use_cache=False)
         cache = next((value for value in output.values() if isinstance(value, Cache)), None)
         return cls(tokens, output.logits.float().cpu(), noisy.logits.float().cpu(), cache, stock)
@@ -93,7 +93,7 @@ class Probe:
 
 
 @contextmanager
-def _rounding_noise(model: Any, generator: torch.Generator) -> Iterator[None]:
+def rounding_noise(model: Any, generator: torch.Generator) -> Iterator[None]:
     def disturb(_: Any, __: Any, output: Any) -> Any:
         if not isinstance(output, Tensor) or not output.is_floating_point():
             return output

@@ -30,7 +30,7 @@ class Fusion:
         self._weight_count = sum(weight.numel() for weight in weights)
         # Experts and mixers branch on their data, and would compile again and again.
         regular = not anatomy.recurrence and all(weight.dim() < 3 for weight in weights)
-        self._suitable = regular and on_triton and all(device.type == "cuda" for device in anatomy.devices)
+        self.suitable = regular and on_triton and all(device.type == "cuda" for device in anatomy.devices)
         self._wanted = wanted
         self.on: bool | None = None  # until it is decided
 
@@ -52,7 +52,7 @@ class Fusion:
         """For a run of that many tokens. `check` raises unless the model gives the stock model's results."""
         if self.on is not None:
             return
-        repays = self._suitable and tokens * self._weight_count >= _REPAYS_FROM
+        repays = self.suitable and tokens * self._weight_count >= _REPAYS_FROM
         wanted = repays if self._wanted is None else self._wanted
         self.on = wanted and self._passes(check)
 

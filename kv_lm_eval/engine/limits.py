@@ -4,7 +4,6 @@ import os
 import re
 from dataclasses import dataclass, replace
 
-import psutil
 import torch
 
 from kv_lm_eval.engine.anatomy import Anatomy
@@ -57,6 +56,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def _free_bytes(device: torch.device) -> int:
     if device.type != "cuda":
+        import psutil
+
         return psutil.virtual_memory().available // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return int((torch.cuda.mem_get_info(device)[0] + unused) * 0.9)

@@ -2,24 +2,20 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import cycle
 from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from torch import Tensor
-from transformers import AttentionInterface, AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 from kv_lm_eval.engine import Engine, Request
-from kv_lm_eval.engine.routing import using_attention
 from kv_lm_eval.methods import DENSE, Compressor, Setting
 from kv_lm_eval.methods.setting import build_method, split_setting
+from kv_lm_eval.suites.reference import Kept, masked_logprobs, stock_logprobs
 
-Kept = Sequence[Sequence[Sequence[int]]]  # [layer][KV head] -> positions
 VOCABULARY = 260
 
 
@@ -29,49 +25,6 @@ def tokens(count: int, seed: int = 0) -> list[int]:
 
 def close(actual: Any, expected: Any, tolerance: float = 1e-4) -> None:
     torch.testing.assert_close(torch.as_tensor(actual), torch.as_tensor(expected), atol=tolerance, rtol=0)
-
-
-@torch.no_grad()
-def stock_logprobs(model: Any, context: Sequence[int], tail: Sequence[int]) -> list[float]:
-    ids = torch.tensor([[*context, *tail]], device=model.device)
-    logprobs = model(ids[:, :-1]).logits[0, len(context) - 1 :].log_softmax(-1)
-    return logprobs.gather(1, ids[0, len(context) :, None])[:, 0].tolist()
-
-
-@contextmanager
-def hiding_evicted(model: Any, kept: Kept, length: int) -> Iterator[None]:
-    """A dense run in which tokens from `length` on see, of those before it, only the kept ones.
-
-    It is the reference for the engine's attention, and so shares no code with it.
-    """
-
-    layers = cycle(kept)
-
-    def attention(
-        module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, scaling: float | None = None, **extras: Any
-    ) -> tuple[Tensor, None]:
-        group, total = q.shape[1] // k.shape[1], q.shape[2]
-        distance = torch.arange(total)[:, None] - torch.arange(total)
-        visible = ((distance >= 0) & (distance < (extras.get("sliding_window") or total))).repeat(k.shape[1], 1, 1)
-        for head, positions in enumerate(next(layers)):
-            visible[head, length:, sorted(set(range(length)) - set(positions))] = False
-        logits = q @ k.repeat_interleave(group, 1).mT * (scaling or q.shape[-1] ** -0.5)
-        if cap := extras.get("softcap"):
-            logits = cap * (logits / cap).tanh()
-        logits = logits.masked_fill(~visible.repeat_interleave(group, 0).to(q.device), -torch.inf)
-        if (sinks := extras.get("s_aux")) is not None:
-            logits = torch.cat([logits, sinks.view(1, -1, 1, 1).expand(*logits.shape[:3], 1)], 3)
-        weights = logits.softmax(-1)[..., :total]
-        return (weights @ v.repeat_interleave(group, 1)).transpose(1, 2).contiguous(), None
-
-    AttentionInterface.register("kv_lm_eval_reference", attention)
-    with using_attention(model, "kv_lm_eval_reference"):
-        yield
-
-
-def masked_logprobs(model: Any, kept: Kept, context: Sequence[int], tail: Sequence[int]) -> list[float]:
-    with hiding_evicted(model, kept, len(context) - 1):
-        return stock_logprobs(model, context, tail)
 
 
 def byte_tokenizer() -> Any:

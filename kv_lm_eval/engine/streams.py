@@ -266,7 +266,7 @@ class Stream:
         """The only cut, if there is one, is at the block's end."""
         block.feed(block.size, accumulate=False)
         queries = torch.cat([self._queries.get(layer, block.q[:, :, :0]), block.q], 2)
-        self._queries[layer] = queries = queries[:, :, -(self.method.num_recent or 1) :]
+        self._queries[layer] = queries = queries[:, :, -self.method.queries_read(block.count) :]
         if not cuts:
             return block.held
         entries = self.method.compress(

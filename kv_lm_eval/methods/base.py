@@ -47,7 +47,7 @@ class Layer:
 
     keys: Tensor  # (batch, KV heads, n, d), rotated
     values: Tensor
-    queries: Tensor  # (batch, heads, n, d), rotated; online, only the newest `num_recent`
+    queries: Tensor  # (batch, heads, n, d), rotated; online, only the method's `queries_read` newest
     positions: Tensor  # (batch, KV heads, n)
     scale: float  # of attention logits
     index: int
@@ -158,6 +158,10 @@ class Compressor(Method, ABC):
 
     def split(self, length: int, total: int) -> Budget:
         return Budget.fit(total, self.num_sink, self.num_recent or 0)
+
+    def queries_read(self, total: int) -> int:
+        """How many of the newest queries a method that `recompresses` needs, while it holds `total` entries."""
+        return self.num_recent or 1
 
     def allot(self, length: int, total: int, layers: int) -> list[Budget]:
         """A budget per compressed layer, `total` entries on average."""

@@ -1,8 +1,9 @@
 # The table in docs/comparison.md. Make the checkpoints first, as that page says.
 methods:
   [
-    streaming, h2o, snapkv, pyramidkv, tova, knorm, keydiff, expected_attention, compactor, pyramidinfer, adakv, kvzip,
-    kvgrad, mean, lst, simcalkv, keepkv, cam, recent_only:skip_layers=none, keep_low:skip_layers=none,
+    streaming, h2o, snapkv, pyramidkv, tova, knorm, keydiff, expected_attention, compactor, adakv, kvzip, kvgrad, mean,
+    lst, keepkv, cam, simcalkv, simcalkv_keepkv, simcalkv_cam, simcalkv_pyramidinfer,
+    recent_only:skip_layers=none, keep_low:skip_layers=none,
     keep_high:skip_layers=none, random:skip_layers=none, rkv:budget=192, rkv:budget=96, rkv:budget=48, kivi:ratio=2,
     kivi:ratio=4, kvquant:ratio=2, kvquant:ratio=4, minicache:ratio=2, palu:ratio=2, palu:ratio=4,
     palu:ratio=8:uniform=true,

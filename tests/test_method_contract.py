@@ -13,7 +13,7 @@ from kv_lm_eval.suites.calibration import calibrate
 from kv_lm_eval.suites.contract import CHECKS, Subject, masked_logprobs, tokens
 
 SUBJECTS = [name + ":untrained=true" * (name == "lst") for name in registered_methods()]
-SUBJECTS += ["simcalkv:bias=logit", "adakv:scorer=compactor", "adakv:scorer=pyramidkv+beta=2"]
+SUBJECTS += ["simcalkv:bias=logit", "adakv:scorer=compactor:rule=floor", "adakv:scorer=pyramidkv+beta=2"]
 
 
 @pytest.fixture(scope="module", params=SUBJECTS)

@@ -65,7 +65,8 @@ def test_simcalkv_by_hand():
 
 
 def test_without_merging_they_are_h2o(engine):
-    settings = ["h2o:ratio=4:num_recent=0", "simcalkv:ratio=4:sim_threshold=1.1", "keepkv:ratio=4:sim_threshold=1.1"]
+    settings = ["h2o:ratio=4:num_recent=0"]
+    settings += [f"{name}:ratio=4:sim_threshold=1.1" for name in ("simcalkv", "simcalkv_keepkv")]
     [scores] = engine.score([Request(tokens(80), tokens(5))], settings)
     close([score.token_logprobs for score in scores], [scores[0].token_logprobs] * 3)
 
@@ -76,35 +77,36 @@ def test_a_logit_bias_makes_merging_identical_keys_exact():
     close(output(layer.queries, compress("simcalkv:budget=5:bias=logit", layer)), output(layer.queries, layer))
 
 
-def test_keepkv_keeps_the_newest_querys_output_also_when_it_merges_again():
+def test_simcalkv_keepkv_keeps_the_newest_querys_output_also_when_it_merges_again():
     layer = layer_of(torch.rand(2, 2, 600, 4) + 0.1)
-    once = compress("keepkv:budget=40", layer)
+    once = compress("simcalkv_keepkv:budget=40", layer)
     again = replace(layer_of(once.keys, values=once.values), queries=layer.queries, bias=once.bias)
-    for merged in (once, compress("keepkv:budget=7", again)):
+    for merged in (once, compress("simcalkv_keepkv:budget=7", again)):
         close(output(layer.queries[:, :, -1:], merged), output(layer.queries[:, :, -1:], layer))
         close(merged.bias.exp().sum(-1), torch.full((2, 2), 600.0), 1e-2)
 
 
-def test_keepkv_does_not_blow_up_a_key_whose_logit_is_near_zero():
+def test_simcalkv_keepkv_does_not_blow_up_a_key_whose_logit_is_near_zero():
     layer = layer_of(torch.tensor([[5.0, 0.6], [5, -2]])[None, None])
     layer.queries = torch.tensor([0.0, 2]).expand(1, 1, 2, 2)
     for offset in torch.linspace(-0.6, -0.2, 41):  # the weighted mean logit crosses 0
         shifted = replace(layer, keys=layer.keys + torch.tensor([0, offset]), _shared={})
-        merged = compress("keepkv:budget=1", shifted)
+        merged = compress("simcalkv_keepkv:budget=1", shifted)
         assert 0 < merged.keys[0, 0, 0, 0] < 10
         mass = (0.5 * layer.queries[0, 0, 0] @ shifted.keys[0, 0].T).logsumexp(0)
         close(0.5 * layer.queries[0, 0, 0] @ merged.keys[0, 0, 0] + merged.bias[0, 0, 0], mass)
 
 
-def test_cam_spreads_the_values_that_it_picks():
+def test_simcalkv_cam_spreads_the_values_that_it_picks():
     layer = layer_of(torch.randn(1, 1, 4, 3), torch.tensor([[[4.0, 4, 3, 1]]]))  # chances 0.75 and 0.25; draws 0.5
-    spread = compress("cam:budget=2", layer)
+    spread = compress("simcalkv_cam:budget=2", layer)
     close(spread.keys, layer.keys[:, :, :2])
     close(spread.values, layer.values[:, :, :2] + layer.values[:, :, 2:3] / 2)
 
 
-def test_pyramidinfer_never_grows_and_leaves_an_entry():
-    assert [each.total for each in Setting.parse("pyramidinfer:ratio=40").allot(1000, 5)] == [25, 15, 5, 1, 1]
+def test_simcalkv_pyramidinfer_never_grows_and_leaves_an_entry():
+    budgets = Setting.parse("simcalkv_pyramidinfer:ratio=40").allot(1000, 5)
+    assert [each.total for each in budgets] == [25, 15, 5, 1, 1]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,7 +129,7 @@ def test_the_engine_applies_a_logit_bias():
     close(score.token_logprobs, stock_logprobs(model, context, tokens(6)))
 
 
-@pytest.mark.parametrize("method", ["keepkv", "simcalkv:bias=logit", "rkv", "keydiff"])
+@pytest.mark.parametrize("method", ["keepkv", "cam", "simcalkv:bias=logit", "rkv", "keydiff"])
 def test_a_method_that_recompresses_equals_its_one_cut_form_until_the_interval_ends(engine, method):
     once = f"{method}:budget=20" + ":decode_interval=900" * (method == "rkv")
     [[cut_once, again]] = engine.score(
@@ -144,10 +146,20 @@ def test_rkv_decodes_as_it_scores(engine):
     assert engine.score([Request(tokens(40), answer.tokens)], setting)[0][0].is_greedy
 
 
-@pytest.mark.parametrize(("alpha", "lengths"), [(0, [4, 0]), (0.5, [3, 1]), (1, [2, 2])])
-def test_adakv_shares_a_layers_budget(alpha, lengths):
+@pytest.mark.parametrize(
+    ("parameters", "lengths"),
+    [
+        ("alpha=0", [4, 0]),
+        ("alpha=0.4", [3, 1]),
+        ("alpha=1", [2, 2]),
+        ("rule=floor:alpha=0.4", [4, 0]),
+        ("rule=floor:alpha=0.5", [3, 1]),
+        ("rule=floor:alpha=1", [2, 2]),
+    ],
+)
+def test_adakv_shares_a_layers_budget(parameters, lengths):
     layer = layer_of(torch.randn(1, 2, 4, 2), torch.tensor([[[9.0, 8, 7, 6], [4, 3, 2, 1]]]))
-    kept = compress(f"adakv:budget=2:scorer=h2o:num_recent=0:alpha={alpha}", layer)
+    kept = compress(f"adakv:budget=2:scorer=h2o:num_recent=0:{parameters}", layer)
     assert kept.lengths.tolist() == [lengths]
     assert kept.indices.tolist() == [[*range(lengths[0]), *range(lengths[1])]]
 

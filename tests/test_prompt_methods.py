@@ -87,11 +87,10 @@ def test_every_method_keeps_the_budget_in_order(model, name):
     assert [at for chunk in context.chunks for at in chunk] == list(range(len(context)))
     result = compressor.compress(TEXT[:1500], QUESTION, target_token=131)
     assert len(set(result.kept)) == len(result.kept) == 131
-    for chunk in context.chunks if name == "longllmlingua" else [range(len(context))]:
-        assert is_subsequence([at for at in result.kept if at in chunk], chunk)
-    if name != "longllmlingua":
-        pieces = ([context.ids[at] for at in result.kept if at in chunk] for chunk in context.chunks)
-        assert result.text == "\n\n".join(filter(None, map(model.tokenizer.decode, pieces)))
+    assert result.kept == sorted(result.kept)
+    spans = [range(len(context))] if name in ("llmlingua", "longllmlingua") else context.chunks
+    pieces = ([context.ids[at] for at in result.kept if at in span] for span in spans)
+    assert result.text == "\n\n".join(filter(None, map(model.tokenizer.decode, pieces)))
     other = compressor.compress(TEXT[:1500], "What did the harbour master lose in the winter?", target_token=131)
     assert other == result or compressor.method.query_aware
     assert compressor.compress(SHORT, QUESTION, target_token=999).text == SHORT
@@ -248,6 +247,22 @@ def test_segments_are_scored_after_what_was_kept(each, name):
     assert CompressorFactory.create(name, each, segment=25).compress(text, QUESTION, target_token=60).kept == kept
 
 
+@pytest.mark.parametrize("name", ["llmlingua", "longllmlingua"])
+def test_one_string_is_thinned_throughout_unless_its_chunks_are_ranked(model, name):
+    compressor = CompressorFactory.create(name, model, chunk_size=90, segment=20)
+    context = compressor.split(TEXT)
+    kept = compressor.compress(TEXT, QUESTION, target_token=150).kept
+    fifths, _ = np.histogram(kept, 5, (0, len(context)))
+    assert all(25 <= count <= 35 for count in fifths)
+    assert compressor.method.version > 1
+
+    chunks = [context.token_text(chunk[0], chunk[-1]) for chunk in context.chunks]
+    ranking = CompressorFactory.create(name, model, chunk_size=90, segment=20, rank_chunks=True)
+    ranked = ranking.compress(TEXT, QUESTION, target_token=150).kept
+    assert ranked == compressor.compress(chunks, QUESTION, target_token=150).kept
+    assert any(set(chunk).isdisjoint(ranked) for chunk in context.chunks)
+
+
 def test_documents_are_ranked_by_their_losses(model):
     documents = [TEXT[at : at + 330] for at in range(0, 1650, 330)]
     asked = model.encode(QUESTION + llmlingua.CLAIM)
@@ -266,9 +281,9 @@ def test_documents_are_ranked_by_their_losses(model):
 
 def test_llmlingua_outgrows_the_models_positions():
     compressor = CompressorFactory.create("longllmlingua", model_of("gpt2", max_position_embeddings=128))
-    with pytest.raises(UsageError, match="Lower chunk_size"):
+    with pytest.raises(UsageError, match="Lower segment"):
         compressor.compress(TEXT, QUESTION, target_token=500)
-    compressor = CompressorFactory.create("longllmlingua:chunk_size=64:segment=30", compressor.model)
+    compressor = CompressorFactory.create("longllmlingua:segment=30", compressor.model)
     assert len(compressor.compress(TEXT, QUESTION, target_token=500).kept) == 500
     with pytest.raises(UsageError, match="needs a question"):
         compressor.compress(TEXT, " ")

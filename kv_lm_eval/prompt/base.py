@@ -106,13 +106,17 @@ class Chunked(PromptMethod):
         """How many the model needs for this chunk."""
         return len(model.bos) + len(chunk.ids)
 
+    def sized_by(self) -> str:
+        """The parameter that lowers that number."""
+        return "chunk_size"
+
     def check(self, model: CompressorModel, context: str, question: str) -> None:
         tokens = min(self.chunk_size, len(context.encode(errors="replace")) + 1)
         longest = Chunk([0] * tokens, question if self.query_aware else "")
         if (needed := self.positions(model, longest)) > model.room:
             raise UsageError(
                 f"{self.shown_name()} needs {needed} positions for a chunk, and {model.name} has {model.room}. "
-                "Lower chunk_size."
+                f"Lower {self.sized_by()}."
             )
 
 

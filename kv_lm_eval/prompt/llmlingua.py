@@ -1,4 +1,7 @@
-"""LLMLingua and LongLLMLingua (Jiang et al., 2023 and 2024): choose documents, then prune them segment by segment."""
+"""LLMLingua and LongLLMLingua (Jiang et al., 2023 and 2024): choose documents, then prune them segment by segment.
+
+One string is one document, so it is thinned throughout.
+"""
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
@@ -59,11 +62,17 @@ class LLMLingua(Pruner):
     """Keeps the documents, and then the tokens, that are hardest to predict from what is already kept."""
 
     name = "llmlingua"
+    version = 2
 
     segment: PositiveInt = 200
+    rank_chunks: bool = False  # take one string's chunks as documents, so that whole ones are dropped
 
     def positions(self, model: CompressorModel, chunk: Chunk) -> int:
-        return len(model.bos) + max(len(chunk.ids), self.segment + 1)
+        ranked = len(chunk.ids) if self.rank_chunks else 0
+        return len(model.bos) + max(ranked, self.segment + 1)
+
+    def sized_by(self) -> str:
+        return "chunk_size and segment" if self.rank_chunks else "segment"
 
     def prune(self, model: CompressorModel, jobs: Sequence[tuple[Context, int]]) -> list[Pieces]:
         rankings = {id(context): context for context, _ in jobs}  # one ranking serves all of a context's budgets
@@ -75,8 +84,13 @@ class LLMLingua(Pruner):
             steps.append(self._steps(model, context, order[: next(enough, None)], total))
         return _in_step(model, steps)
 
+    def _documents(self, context: Context) -> list[range]:
+        if context.documents:
+            return list(context.documents)
+        return list(context.chunks) if self.rank_chunks else [range(len(context))]
+
     def _ranked(self, model: CompressorModel, contexts: list[Context]) -> list[list[range]]:
-        every = [list(context.documents or context.chunks) for context in contexts]
+        every = [self._documents(context) for context in contexts]
         passages = [
             self.ranking_passage(model, context.ids[document.start : document.stop], context.question)
             for context, documents in zip(contexts, every, strict=True)
@@ -126,6 +140,7 @@ class LongLLMLingua(LLMLingua):
     """Keeps the documents that best predict the question, and the tokens that the question best predicts."""
 
     name = "longllmlingua"
+    version = 2
     query_aware = True
 
     def positions(self, model: CompressorModel, chunk: Chunk) -> int:

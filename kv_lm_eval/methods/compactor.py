@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kv_lm_eval.methods.base import Layer
 from kv_lm_eval.methods.budget import Budget
@@ -33,20 +33,29 @@ class Compactor(Eviction):
     chunk: PositiveInt = 256
 
     def score(self, layer: Layer, recent: int) -> Tensor:
-        """The attention part, over the whole layer. Selection blends it by the budget: see `middle_scores`."""
-        return self._parts(layer, slice(None))[0]
-
-    def middle_scores(self, layer: Layer, budget: Budget) -> Tensor:
-        middle = slice(budget.sinks, layer.length - budget.recent)
-        attended, outlying = layer.shared((self, middle.start, middle.stop), lambda: self._parts(layer, middle))
-        return attended + (1 - budget.total / layer.length) * outlying
-
-    def _parts(self, layer: Layer, middle: slice) -> tuple[Tensor, Tensor]:
-        assert layer.rotation is not None
-        keys, queries = layer.keys[:, :, middle].float(), layer.grouped(layer.queries[:, :, middle].float())
-        sketch = torch.randn(keys.shape[-1], self.sketch, generator=torch.Generator().manual_seed(0)) / self.sketch**0.5
-        outlying = leverage(layer.rotation.turn(keys, -layer.positions[:, :, middle]) @ sketch.to(keys.device), 0.01)
+        """The attention part. `middle_scores` blends it with leverage, by the budget."""
+        keys, queries = layer.keys.float(), layer.grouped(layer.queries.float())
         chunks = zip(queries.split(self.chunk, 3), keys.split(self.chunk, 2), strict=True)
         received = torch.cat([(q.flatten(2, 3) @ k.mT).softmax(-1).sum(2) for q, k in chunks], 2) / queries.shape[2]
-        attended = F.avg_pool1d(received * layer.values[:, :, middle].float().norm(dim=-1), 3, stride=1, padding=1)
-        return _standardised(attended), _standardised(outlying)
+        return F.avg_pool1d(received * layer.values.float().norm(dim=-1), 3, stride=1, padding=1)
+
+    def _leverage(self, layer: Layer) -> Tensor:
+        assert layer.rotation is not None
+        keys = layer.rotation.turn(layer.keys.float(), -layer.positions)
+        sketch = torch.randn(keys.shape[-1], self.sketch, generator=torch.Generator().manual_seed(0)) / self.sketch**0.5
+        return leverage(keys @ sketch.to(keys.device), 0.01)
+
+    def middle_scores(self, layer: Layer, budget: Budget) -> Tensor:
+        def parts() -> tuple[Tensor, Tensor]:
+            span = slice(budget.sinks, layer.length - budget.recent)
+            middle = replace(
+                layer,
+                keys=layer.keys[:, :, span],
+                values=layer.values[:, :, span],
+                queries=layer.queries[:, :, span],
+                positions=layer.positions[:, :, span],
+            )
+            return _standardised(self.score(middle, 0)), _standardised(self._leverage(middle))
+
+        attended, outlying = layer.shared((self, budget.sinks, budget.recent), parts)
+        return attended + (1 - budget.total / layer.length) * outlying

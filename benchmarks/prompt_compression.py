@@ -33,7 +33,8 @@ def timed(work: Callable[[], Any]) -> float:
 def ours(job: str, texts: list[str]) -> dict[str, Any]:
     from kv_lm_eval.prompt import CompressorFactory, PromptBudget
 
-    compressor = CompressorFactory.create(job, MODELS[job], device="cpu")
+    setting = "llmlingua:rank_chunks=true" if job == "llmlingua" else job
+    compressor = CompressorFactory.create(setting, MODELS[job], device="cpu")
     compressor.compress(texts[0][:2000], compress_rate=0.5)
 
     def compress(budgets: list[PromptBudget]) -> tuple[Any, ...]:

@@ -48,7 +48,7 @@ def test_the_whole_engine(name, monkeypatch):
     model = tiny_model(
         name, num_hidden_layers=2, **({"layer_types": None} if name in ("gemma2", "gpt_oss") else {})
     ).to(DEVICE)
-    settings = ["dense", "pyramidkv:budget=1", Setting(Lopsided(), budget=9), "keepkv:budget=9"]
+    settings = ["dense", "pyramidkv:budget=1", Setting(Lopsided(), budget=9), "simcalkv_keepkv:budget=9"]
     settings = settings if name == "llama" or DEVICE == "cuda" else settings[2:]  # the interpreter is slow
     requests = [Request(tokens(80), tokens(11)), Request(tokens(80), [*tokens(11)[:4], 7, 8]), Request([5], [6])]
     ours, reference = Engine(model, backend="triton"), Engine(model, backend="pytorch")

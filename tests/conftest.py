@@ -1,4 +1,5 @@
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -54,3 +55,15 @@ def smol():
     from kv_lm_eval import Engine
 
     return Engine(device="cpu")
+
+
+@pytest.fixture
+def simulate():
+    """Starts a simulated GPU when it is called, with `SimulatedCuda`'s options. It lasts until the test ends."""
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("Triton's interpreter is off where there is a real GPU")
+    from simulated_device import SimulatedCuda
+
+    with ExitStack() as stack:
+        yield lambda **options: stack.enter_context(SimulatedCuda(**options))

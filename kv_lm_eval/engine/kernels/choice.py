@@ -1,7 +1,7 @@
 """Which back end runs a model."""
 
-import importlib.util
 import logging
+from importlib.util import find_spec
 
 import torch
 
@@ -46,7 +46,7 @@ def choose_backend(name: str, anatomy: Anatomy) -> Backend:
 
 def _triton_fault(anatomy: Anatomy) -> str | None:
     """Why Triton's kernels cannot run this model here, if they cannot."""
-    if importlib.util.find_spec("triton") is None:
+    if find_spec("triton") is None:
         return "the package triton is not installed"
     try:
         agrees = agrees_with_pytorch(named_backend("triton"), anatomy)

@@ -95,8 +95,9 @@ class Trial:
         """The most by which a reply's tokens fall short of the stock model's first choices, on average."""
         engine, errors = self.engine, []
         replays_before = engine.graphs.replays if engine.graphs else 0
-        neutral = {"eos_token_id": [], "repetition_penalty": 1.0}
-        replies = engine.generate(self.requests, settings, max_new_tokens=self.sizes.tail, **neutral)
+        replies = engine.generate(
+            self.requests, settings, max_new_tokens=self.sizes.tail, eos_token_id=[], repetition_penalty=1.0
+        )
         for request, own_replies in zip(self.requests, replies, strict=True):
             for setting, reply in zip(settings, own_replies, strict=True):
                 with self.as_cut(request, setting):

@@ -16,7 +16,7 @@ from kv_lm_eval.suites.device_checks import CHECKS, FUSED_CHECKS, Check, Sizes, 
 from kv_lm_eval.suites.speed_jobs import JOBS, random_model, shape_of_7b, shape_of_135m
 
 # Heads as wide and as grouped as real ones. The weights are large enough that attention is far from uniform.
-_SMALL = {"vocab_size": 4096, "hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 2}
+_SMALL: dict[str, Any] = {"vocab_size": 4096, "hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 2}
 _SMALL |= {"num_attention_heads": 8, "num_key_value_heads": 2, "initializer_range": 0.06}
 _WINDOWED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 96}
 _FAMILIES: dict[str, dict[str, Any]] = {

@@ -7,11 +7,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kv_lm_eval.engine import Engine, Request
     from kv_lm_eval.methods import Setting
+    from kv_lm_eval.source import Source
 
-__all__ = ["Engine", "Request", "Setting"]
+__all__ = ["Engine", "Request", "Setting", "Source"]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_HOMES = {"Engine": "engine", "Request": "engine", "Setting": "methods"}
+_HOMES = {"Engine": "engine", "Request": "engine", "Setting": "methods", "Source": "source"}
 
 
 def __getattr__(name: str) -> object:

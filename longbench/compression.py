@@ -19,6 +19,7 @@ from kv_lm_eval.prompt import CompressorFactory, CompressorModel, PromptBudget, 
 from kv_lm_eval.prompt.base import Chunked, Scorer
 from kv_lm_eval.runs.files import Row, checked_folder, digest
 from kv_lm_eval.runs.processes import Processes
+from kv_lm_eval.suites.options import engine_choices, model_source
 from longbench.compressed_file import CompressedFile, short_name, source_fields, text_fields, with_texts
 from longbench.prompting import question_of
 from longbench.sources import Source, find_sources, first_rows, read_rows
@@ -117,6 +118,8 @@ class _Job:
                 orders[file], limited = self.data.order(file)
                 known = {key: value for key, value in self.facts.items() if value is not None}
                 place = str(Path(name).resolve()) if Path(name).is_dir() else name
+                if revision := self.compressor.model.source.revision:
+                    known["revision"] = revision
                 file.write_settings(settings | known | {"model": place, "limited": limited, "rows": orders[file]})
             missing = self._missing()
             total, label = sum(map(len, missing.values())), f"{self.data.task} {self.compressor.method.shown_name()}"
@@ -186,7 +189,12 @@ def compress_files(suite: Suite, options: argparse.Namespace) -> None:
     checked_folder(options.output_dir, "--save_dir")
     sources = find_sources(suite, options.tasks, options.data_dir)
     every = [_Data(suite, task, source, options.limit) for task, source in sources.items()]
-    model_of, jobs = cache(lambda name: CompressorModel(name, options.device, options.dtype)), []
+
+    @cache
+    def model_of(name: str) -> CompressorModel:
+        return CompressorModel(model_source(options, name), options.device, options.dtype, **engine_choices(options))
+
+    jobs = []
     for method in methods:
         if options.model is None:
             logger.info("No --model given, so %s uses %s.", method.shown_name(), method.default_model)

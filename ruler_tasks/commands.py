@@ -120,7 +120,7 @@ def generate(parser: argparse.ArgumentParser) -> None:
         source = _Source(options)
         from kv_lm_eval.engine.loading import load_tokenizer
 
-        tokenizer = load_tokenizer(shared.model_name(options))
+        tokenizer = load_tokenizer(shared.model_source(options))
         for samples in source.samples(tokenizer, sorted(options.context_lengths or LENGTHS)):
             print(write_samples(options.output_dir, samples), flush=True)
 

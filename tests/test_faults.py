@@ -142,7 +142,7 @@ def test_a_checkpoint_with_missing_weights_is_refused(tmp_path):
     ],
 )
 def test_a_job_past_the_limits_is_refused_before_a_model_loads(arguments, cause, capsys, monkeypatch):
-    monkeypatch.setattr(api, "load_tokenizer", None)
+    monkeypatch.setattr(api, "model_and_tokenizer", None)
     assert main(arguments) == 2
     assert f"past the limit of {LIMITS[cause]:,} {cause}" in capsys.readouterr().err
 

@@ -13,7 +13,8 @@ from tiny import stock_generation
 
 from kv_lm_eval import Engine
 from kv_lm_eval.cli import main
-from kv_lm_eval.engine import api, decoding, dispatch
+from kv_lm_eval.engine import decoding, dispatch
+from kv_lm_eval.engine.loading import models
 from kv_lm_eval.harness.model import KVCompressedLM
 from kv_lm_eval.suites import evaluator, sweep_file
 from kv_lm_eval.suites.contract import byte_tokenizer
@@ -256,8 +257,8 @@ suites:
 
 
 def test_a_sweep_file_loads_the_model_once_and_writes_one_workbook(sweep, monkeypatch, capsys):
-    loads, load = [], api.load_model
-    monkeypatch.setattr(api, "load_model", lambda *names: loads.append(names) or load(*names))
+    loads, load = [], models.load_model
+    monkeypatch.setattr(models, "load_model", lambda *names: loads.append(names) or load(*names))
     kv_eval("run", sweep, "--limit", 2, "--dry_run")
     assert [line.split()[::5] for line in capsys.readouterr().out.splitlines() if "qasper" in line] == [
         ["longbench", "0"]

@@ -12,6 +12,7 @@ from transformers.cache_utils import Cache
 
 from kv_lm_eval.engine.anatomy import Anatomy, LayerShape
 from kv_lm_eval.engine.kernels import AttentionRule
+from kv_lm_eval.engine.positions import is_full_attention, position_limit, rope_variants
 from kv_lm_eval.engine.recurrence import find_recurrence
 from kv_lm_eval.engine.requests import Request
 from kv_lm_eval.engine.routing import IMPLEMENTATION, RoutedModel, ignore_context, input_device, using_attention
@@ -99,6 +100,8 @@ def rounding_noise(model: Any, generator: torch.Generator) -> Iterator[None]:
             return output
         reduced = output.is_cuda and torch.get_float32_matmul_precision() != "highest"
         step = max(torch.finfo(output.dtype).eps / 2, 2**-11 if reduced else 2**-16)
+        if getattr(model, "is_quantized", False):  # such kernels round their inputs too, whatever the dtype
+            step = max(step, 2**-8)
         return output + output * (step * torch.randn(output.shape, generator=generator)).to(output)
 
     with ExitStack() as hooks:
@@ -125,15 +128,6 @@ def _check_config(model: Any, text: Any) -> None:
         raise UnsupportedModelError("it caches a latent, not the keys and values that attention sees")
 
 
-def _rope_variants(config: Any) -> list[dict[str, Any]]:
-    parameters = getattr(config, "rope_parameters", None) or {}
-    return [value for value in parameters.values() if isinstance(value, dict)] or [parameters]
-
-
-def position_limit(config: Any) -> int | None:
-    return getattr(config.get_text_config(), "max_position_embeddings", None)
-
-
 def _record(model: Any, tokens: Tensor, first_position: int) -> tuple[list[tuple[LayerShape, Tensor]], bool]:
     """Each call of attention with its keys, and whether the logits are the head's output as it is."""
     calls, heads = [], []
@@ -158,7 +152,7 @@ def examine(model: Any, probe: Probe, max_length: int | None) -> Anatomy:
     config = model.config.get_text_config()
     limit = max_length or position_limit(config)
     switches = set()
-    for rope in _rope_variants(config):
+    for rope in rope_variants(config):
         if rope.get("rope_type") == "longrope":
             switches.add(rope["original_max_position_embeddings"])
         elif "dynamic" in rope.get("rope_type", ""):  # beyond this, frequencies depend on earlier and other requests
@@ -170,13 +164,14 @@ def examine(model: Any, probe: Probe, max_length: int | None) -> Anatomy:
     (calls, plain_head), (shifted, _) = (_record(model, probe.tokens[0], first) for first in (0, shift))
     if not calls:
         raise UnsupportedModelError("its attention does not go through transformers' AttentionInterface")
-    steady = not any(re.search("dynamic|longrope", rope.get("rope_type", "")) for rope in _rope_variants(config))
+    steady = not any(re.search("dynamic|longrope", rope.get("rope_type", "")) for rope in rope_variants(config))
     candidates = candidate_rotations(model)
     layers = [
         replace(shape, rotation=find_rotation(candidates, keys, later, shift) if steady and candidates[1:] else None)
         for (shape, keys), (_, later) in zip(calls, shifted, strict=True)
     ]
     _check_stock_cache(probe.cache, layers, limit)
+    layers = [replace(each, window=None) if is_full_attention(each.window, config, limit) else each for each in layers]
     with using_attention(model, probe.attention):
         recurrence = find_recurrence(model, probe.tokens.to(input_device(model)), probe.cache)
     return Anatomy(tuple(layers), probe.logits.shape[-1], limit, next(iter(switches), None), plain_head, recurrence)

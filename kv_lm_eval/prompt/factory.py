@@ -53,7 +53,7 @@ class CompressorFactory:
     def create(
         cls, name: str, model: Any = None, *, device: str | None = None, dtype: str | None = None, **parameters: Any
     ) -> PromptCompressor:
-        """`model` is a hub id, a folder, an `Engine`, or a `CompressorModel` that several compressors share."""
+        """`model` is a hub id, a folder, a `Source`, an `Engine`, or a `CompressorModel` that compressors share."""
         method = cls.method(name, **parameters)
         if not isinstance(model, CompressorModel):
             model = CompressorModel(model or method.default_model, device, dtype)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from kv_lm_eval.errors import UnsupportedModelError
 from kv_lm_eval.prompt.context import encode
+from kv_lm_eval.source import Source, SourceLike
 
 if TYPE_CHECKING:
     from kv_lm_eval.engine import Engine
@@ -15,31 +16,41 @@ if TYPE_CHECKING:
 
 
 class CompressorModel:
-    def __init__(self, model: "str | os.PathLike[str] | Engine", device: str | None = None, dtype: str | None = None):
-        self.device, self.dtype = device, dtype
-        if isinstance(model, str | os.PathLike):
-            self.name = os.fspath(model)
+    def __init__(
+        self,
+        model: "SourceLike | Engine",
+        device: str | None = None,
+        dtype: str | None = None,
+        *,
+        backend: str = "auto",
+        fuse: bool | None = None,
+    ) -> None:
+        """All but `model` are the engine's options, for a model that is not loaded yet."""
+        self.device, self.dtype, self._backend, self._fuse = device, dtype, backend, fuse
+        if isinstance(model, Source | str | os.PathLike):
+            self.source = Source.of(model)
         else:
-            self.name, self.config, self.tokenizer = model.model.name_or_path, model.model.config, model.tokenizer
-            self.engine = model
+            self.source = Source(model.model.name_or_path)
+            self.engine, self.config, self.tokenizer = model, model.model.config, model.tokenizer
+        self.name = self.source.name
 
     @cached_property
     def config(self) -> Any:
         from kv_lm_eval.engine.loading import load_config
 
-        return load_config(self.name)
+        return load_config(self.source)
 
     @cached_property
     def tokenizer(self) -> Any:
         from kv_lm_eval.engine.loading import load_tokenizer
 
-        return load_tokenizer(self.name)
+        return load_tokenizer(self.source)
 
     @cached_property
     def checkpoint(self) -> str | None:
         from kv_lm_eval.engine.fingerprint import checkpoint_identity
 
-        return checkpoint_identity(self.name)
+        return checkpoint_identity(self.source)
 
     @property
     def is_classifier(self) -> bool:
@@ -51,7 +62,9 @@ class CompressorModel:
 
         if self.is_classifier:
             raise UnsupportedModelError(f"{self.name} is a token classifier, which only llmlingua-2 can use.")
-        return Engine(self.name, self.tokenizer, device=self.device, dtype=self.dtype)
+        return Engine(
+            self.source, self.tokenizer, device=self.device, dtype=self.dtype, backend=self._backend, fuse=self._fuse
+        )
 
     @cached_property
     def classifier(self) -> Any:
@@ -59,7 +72,7 @@ class CompressorModel:
 
         from kv_lm_eval.engine.loading import load_model
 
-        return load_model(self.name, self.device, self.dtype, AutoModelForTokenClassification)
+        return load_model(self.source, self.device, self.dtype, AutoModelForTokenClassification)
 
     @cached_property
     def bos(self) -> list[int]:

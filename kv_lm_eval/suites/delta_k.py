@@ -14,7 +14,7 @@ from kv_lm_eval.report.plots import panels
 from kv_lm_eval.report.tables import Table
 from kv_lm_eval.report.text import as_csv, as_terminal
 from kv_lm_eval.runs.files import write_text
-from kv_lm_eval.suites.options import model_name
+from kv_lm_eval.suites.options import start_engine
 from kv_lm_eval.suites.summarize import DATASETS, dataset_rows, summary_prompt
 
 _NEAR_ZERO = 1e-3  # sums below this call for no meaningful offset
@@ -49,7 +49,7 @@ def analyse(options: argparse.Namespace) -> None:
     dataset, row = DATASETS[options.dataset], next(dataset_rows(options.dataset, options.data_dir), None)
     if row is None:
         raise UsageError(f"{options.dataset} has no rows.")
-    engine = Engine(model_name(options), device=options.device, dtype=options.dtype)
+    engine = start_engine(options)
     compressed, every_head = engine.anatomy.compressed, range(engine.anatomy.layers[0].heads)
     layers, heads = options.layers or [compressed[len(compressed) // 2]], options.heads or every_head
     if not (set(layers) <= set(compressed) and set(heads) <= set(every_head)):

@@ -72,7 +72,9 @@ def _run(options: argparse.Namespace) -> None:
     session.extend(max(options.context_lengths) + options.max_new_tokens, one_batch=True)
     warmup, trials = (shared.limited(options, count) for count in (options.num_warmup, options.num_trials))
     counts = {"new_tokens": options.max_new_tokens, "warmup": warmup, "trials": trials}
-    conditions = counts | {"hardware": hardware(session.engine)}
+    # These change no other result, but they do change timings.
+    chosen = {name: getattr(options, name) for name in ("kernels", "fuse") if getattr(options, name) != "auto"}
+    conditions = counts | {"hardware": hardware(session.engine) | chosen}
     shapes = [{"length": length, "batch": batch} for length in options.context_lengths for batch in options.batch_sizes]
     names = ["{length}x{batch}".format(**shape) for shape in shapes]
     tasks = [

@@ -36,7 +36,8 @@ class _StoredLM(KVCompressedLM):
     """Answers for `self.setting` from the store. A miss computes every setting that the request lacks."""
 
     def __init__(self, session: Session) -> None:
-        super().__init__(session.engine.model, tokenizer=session.engine.tokenizer, method="dense")
+        choices = {"kernels": session.options.kernels, "fuse": session.options.fuse}
+        super().__init__(session.engine.model, tokenizer=session.engine.tokenizer, method="dense", **choices)
         self.session = session
         self.sizes: dict[tuple[str, int | None], list[CacheSize]] = defaultdict(list)
 

@@ -16,7 +16,6 @@ import transformers
 
 from kv_lm_eval.engine import Engine, Request
 from kv_lm_eval.engine.limits import is_out_of_memory
-from kv_lm_eval.errors import UnsupportedModelError
 from kv_lm_eval.methods import Method, Setting
 
 OUT_OF_MEMORY = "out of memory"
@@ -135,8 +134,6 @@ def measure(
     try:
         with _peak_memory(engine) as peak:
             runs = np.array([_trial(engine, generate, stock) for _ in range(warmup + trials)][warmup:])
-    except UnsupportedModelError:
-        return {"status": "crosses the model's RoPE switch"}
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise

@@ -25,7 +25,8 @@ from kv_lm_eval.runs.statistics import summarise
 from kv_lm_eval.runs.store import Store
 from kv_lm_eval.runs.study import load_studies
 from kv_lm_eval.sizes import check_size
-from kv_lm_eval.suites.options import model_name
+from kv_lm_eval.source import Source
+from kv_lm_eval.suites.options import model_source, start_engine
 
 if TYPE_CHECKING:
     from kv_lm_eval.engine import Engine
@@ -74,20 +75,22 @@ class Workspace:
         self.sweeps: list[Sweep] = []
 
     @cached_property
+    def source(self) -> Source:
+        return model_source(self.options)
+
+    @property
     def model_name(self) -> str:
-        return model_name(self.options)
+        return self.source.name
 
     @cached_property
     def engine(self) -> "Engine":
-        from kv_lm_eval.engine import Engine
-
-        return Engine(self.model_name, device=self.options.device, dtype=self.options.dtype)
+        return start_engine(self.options, self.source)
 
     @cached_property
     def identity(self) -> dict[str, Any]:
         from kv_lm_eval.engine.fingerprint import model_identity
 
-        return model_identity(self.engine.model, self.engine.tokenizer)
+        return model_identity(self.engine.model, self.engine.tokenizer, self.source)
 
     def finish(self, dry_run: bool, workbook: bool = False) -> None:
         """Runs what is missing, prints the tables of these sweeps, and writes the reports of the whole folder."""
@@ -132,15 +135,13 @@ class Session:
 
     def extend(self, length: int, one_batch: bool = False) -> None:
         """Lets the model run past its own positions, for protocols that do so on purpose."""
-        from kv_lm_eval.engine import Engine
-
         anatomy = self.engine.anatomy
         beyond = anatomy.max_length is not None and length > anatomy.max_length
         if beyond and not all(layer.rotation for layer in anatomy.layers):
             raise UsageError(f"The model has {anatomy.max_length} positions, and cannot run at {length}.")
         if beyond or one_batch:
-            self.engine = Engine(
-                self.engine.model, self.engine.tokenizer, max_length=length if beyond else None, one_batch=one_batch
+            self.engine = start_engine(
+                self.options, self.engine, max_length=length if beyond else None, one_batch=one_batch
             )
 
     def fitting_lengths(self, given: Sequence[int] | None, defaults: Sequence[int]) -> list[int]:
@@ -150,7 +151,8 @@ class Session:
         beyond = [length for length in lengths if limit and length > limit]
         if beyond and (given or beyond == lengths):
             raise UsageError(
-                f"The model has {limit} positions, so it cannot run at {beyond}. Give other --context_lengths."
+                f"The model has {limit} positions, so it cannot run at {beyond}. Give other --context_lengths, "
+                "RoPE scaling in --config, or --position_limit."
             )
         if beyond:
             logger.warning("Skipping %d lengths beyond the model's %d positions: %s.", len(beyond), limit, beyond)

@@ -1,6 +1,7 @@
 """`kv-eval run`: several suites from one file, with the model loaded once."""
 
 import argparse
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
@@ -8,13 +9,17 @@ from typing import Any, NoReturn
 from kv_lm_eval.errors import UsageError, unknown_name
 from kv_lm_eval.runs.files import read_text
 from kv_lm_eval.sizes import check_size
+from kv_lm_eval.source import config_value, is_template, merged, parse_config
 from kv_lm_eval.suites import options as shared
 from kv_lm_eval.validation import converted
 
 PRESETS = ("minimum", "full")
-_PATHS = ("data_dir", "haystack", "include_path", "lst_checkpoint", "output_dir", "output_file")
+_PATHS = ("chat_template", "data_dir", "haystack", "include_path", "lst_checkpoint", "output_dir", "output_file")
 _NAMES_OR_PATHS = ("model", "model_name", "dataset")
-_ONCE = ("model", "device", "dtype", "output_dir", "output_file", "tolerance")  # the same for all suites
+_ONCE = (  # the same for all suites
+    *("model", *shared.SOURCE_OPTIONS, "device", "dtype", "kernels", "fuse"),
+    *("output_dir", "output_file", "tolerance"),
+)
 _OVERRIDES = (*_ONCE, "methods", "limit", "seed", "data_dir")
 
 
@@ -47,6 +52,13 @@ def _loader() -> Any:
     return Loader
 
 
+def _typed_values(node: Any) -> Any:
+    """The file is read as text, and a model's config needs numbers."""
+    if isinstance(node, dict):
+        return {key: _typed_values(value) for key, value in node.items()}
+    return [_typed_values(item) for item in node] if isinstance(node, list) else config_value(node)
+
+
 def _load(name: str) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """The options for all suites, and each suite's own. Paths in a file are relative to it."""
     import yaml
@@ -65,13 +77,16 @@ def _load(name: str) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     if not (isinstance(suites, list) and suites and all(isinstance(each, dict) and "suite" in each for each in suites)):
         raise UsageError(f"{name} needs a list `suites`, each with a `suite` such as perplexity.")
     for entry in (content, *suites):
+        if isinstance(entry.get("config"), dict):
+            entry["config"] = json.dumps(_typed_values(entry["config"]))
         for key, value in entry.items():
             if not all(isinstance(item, str) for item in (value if isinstance(value, list) else [value])):
                 raise UsageError(
                     f"{name}: {key} should be a value or a list of values. Write h2o:num_sink=4 without spaces."
                 )
         for key in entry.keys() & _PATHS:
-            entry[key] = path.parent / Path(str(entry[key])).expanduser()
+            if key != "chat_template" or not is_template(str(entry[key])):
+                entry[key] = path.parent / Path(str(entry[key])).expanduser()
         for key in entry.keys() & _NAMES_OR_PATHS:
             beside = path.parent / str(entry[key])
             if beside.is_file() if key == "dataset" else beside.is_dir():
@@ -84,7 +99,7 @@ def _parse(
 ) -> argparse.Namespace:
     """A suite's options: the command line's over its own, and its own over the file's."""
     commands, parser = shared.installed_commands(), _SuiteParser(allow_abbrev=False)
-    suites = sorted(commands.keys() - {"run", "inspect", "train-lst", "calibrate", "delta-k", "check"})
+    suites = sorted(commands.keys() - {"run", "inspect", "train-lst", "calibrate", "delta-k", "check", "selftest"})
     [suite] = shared.chosen_names("suite", [str(entry["suite"])], suites)
     commands[suite](parser)
     flags, own = parser.flags(), {key: value for key, value in entry.items() if key != "suite"}
@@ -110,6 +125,8 @@ def _parse(
 def _run(options: argparse.Namespace) -> None:
     common, entries = _load(options.file)
     overrides = {key: value for key in _OVERRIDES if (value := getattr(options, key)) is not None}
+    if "config" in overrides:
+        overrides["config"] = json.dumps(merged(parse_config(str(common.get("config", "{}"))), overrides["config"]))
     common.setdefault("output_dir", Path("results", Path(options.file).stem))
     taken = set[str]()
     suites = []

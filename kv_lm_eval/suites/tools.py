@@ -29,7 +29,6 @@ def _training_windows(
     """From --dataset, or else from that data set's training split."""
     import torch
 
-    from kv_lm_eval.engine import Engine
     from kv_lm_eval.runs.downloads import hub_rows
     from kv_lm_eval.suites.perplexity import windows
     from kv_lm_eval.suites.texts import from_file
@@ -39,7 +38,7 @@ def _training_windows(
         if options.dataset
         else (row[field] for row in hub_rows(repository, split="train", **part))
     )
-    engine = Engine(shared.model_name(options), device=options.device, dtype=options.dtype)
+    engine = shared.start_engine(options)
     if not 2 < options.seq_length <= min(engine.anatomy.max_length or 2**30, engine.anatomy.rope_switch or 2**30):
         raise UsageError(f"--seq_length {options.seq_length} should be above 2, and within the model's positions.")
     samples = [

@@ -13,6 +13,7 @@ from kv_lm_eval.runs.prompts import Task
 from longbench.prompting import Prompting, Samples, load_samples
 from longbench.sources import find_sources
 from longbench.suite import Suite
+from longbench.wrappers import official_wrapper
 
 if TYPE_CHECKING:
     from longbench.compressed_samples import Variants
@@ -88,13 +89,14 @@ def predict(suite: Suite, options: argparse.Namespace) -> None:
     protocol, seen = Protocol(suite, shown, departures, scoring), options.question == "seen"
     if backend == "engine":
         engine = session.engine
-        eos = engine.resolve_options().eos_token_id
-        prompting = Prompting(suite, engine.tokenizer, engine.anatomy.max_length, eos, seen, **lengths)
+        wrapper = official_wrapper(session.workspace.model_name, engine.tokenizer)
+        prompting = Prompting(suite, engine.tokenizer, engine.anatomy.max_length, wrapper, seen, **lengths)
         session.run(protocol, list(_tasks(prompting, loaded, plain=len(session.settings) > 1)))
         return
     from kv_lm_eval.suites.readers import open_reader
 
     reader = open_reader(backend, session.workspace.model_name, options)
-    prompting = Prompting(suite, reader.tokenizer, reader.max_length, reader.eos, seen, **lengths, backend=backend)
+    wrapper = official_wrapper(reader.name, reader.tokenizer)
+    prompting = Prompting(suite, reader.tokenizer, reader.max_length, wrapper, seen, **lengths, backend=backend)
     tasks = [replace(task, work=reader.work) for task in _tasks(prompting, loaded, plain=False)]
     session.run_elsewhere(reader.identity, protocol, tasks)

@@ -13,6 +13,7 @@ from kv_lm_eval.runs.files import Row, digest, encodable
 from kv_lm_eval.runs.prompts import Prompt, Task, Text
 from longbench.sources import Source, first_rows
 from longbench.suite import Suite
+from longbench.wrappers import Wrapper
 
 _SHORTEST = 32  # tokens of prompt, below which a task does not fit the model
 
@@ -70,7 +71,7 @@ class Prompting:
     suite: Suite
     tokenizer: Any
     limit: int | None  # the reader's positions
-    eos: Sequence[int]
+    wrapper: Wrapper | None  # in place of a chat template
     question_seen: bool
     max_length: int | None
     max_new_tokens: int | None
@@ -91,18 +92,29 @@ class Prompting:
             replace(prompt, reference=reference, evidence=reference.get("answers", ()))
             for prompt, reference in zip(fitted, samples.references, strict=True)
         ]
-        own = self.suite.generation_options(samples.task, self.tokenizer, self.eos)
-        return Task(
-            samples.task, prompts, {"max_new_tokens": new_tokens, **own}, samples.source | {"max_length": max_length}
-        )
+        options = {"max_new_tokens": new_tokens, **self.suite.generation_options(samples.task, self.tokenizer)}
+        source = samples.source | {"max_length": max_length}
+        if self.backend == "chat":
+            options["thinking"] = bool(self.thinking_tokens) and spec.chat
+        elif self.wrapper and spec.chat:
+            source["wrapper"] = self.wrapper.name
+            if self.wrapper.stop:
+                options["stop_strings"] = [self.wrapper.stop]
+        return Task(samples.task, prompts, options, source)
+
+    def _wrapped(self, task: str, text: Text) -> Text:
+        if not self.suite.tasks[task].chat or self.backend == "chat":  # a chat server applies its own template
+            return text
+        if self.wrapper:
+            return self.wrapper.around(text)
+        return text.as_user_turn(self.tokenizer, bool(self.thinking_tokens))
 
     def _fit(self, task: str, text: Text, max_length: int, new_tokens: int) -> Prompt:
         """The official scripts can overrun the model's positions after wrapping. Then we cut more of the middle."""
         tokenizer, limit = self.tokenizer, self.limit
-        chat = self.suite.tasks[task].chat and self.backend != "chat"  # a chat server applies its own template
         while max_length >= _SHORTEST:
             cut = text.without_middle(tokenizer, max_length)
-            wrapped = cut.as_user_turn(tokenizer, bool(self.thinking_tokens)) if chat else cut
+            wrapped = self._wrapped(task, cut)
             prompt = wrapped.encode(tokenizer, self.question_seen)
             excess = len(prompt.tokens) + new_tokens - limit if limit else 0
             if excess <= 0:

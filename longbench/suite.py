@@ -39,7 +39,7 @@ class Suite(FileBenchmark):
     def template_fields(self, task: str, row: Row, where: str) -> Mapping[str, str]:
         return row
 
-    def generation_options(self, task: str, tokenizer: Any, eos: Sequence[int]) -> dict[str, Any]:
+    def generation_options(self, task: str, tokenizer: Any) -> dict[str, Any]:
         return {}
 
     def official_result(self, scores: Mapping[str, float | None]) -> dict[str, Any]:

@@ -78,11 +78,11 @@ class LongBench(Suite):
     def download(self, name: str) -> zipfile.Path:
         return longbench_file(name)
 
-    def generation_options(self, task: str, tokenizer: Any, eos: Sequence[int]) -> dict[str, Any]:
+    def generation_options(self, task: str, tokenizer: Any) -> dict[str, Any]:
         if task != "samsum":
             return {}
-        stops = {*eos, tokenizer.eos_token_id, tokenizer.encode("\n", add_special_tokens=False)[-1]}
-        return {"min_new_tokens": 1, "eos_token_id": sorted(stops - {None})}
+        newline = tokenizer.encode("\n", add_special_tokens=False)[-1]
+        return {"min_new_tokens": 1, "stop_token_ids": [newline]}
 
     def references(self, task: str, rows: Sequence[tuple[str, Row]], predicted: bool) -> list[Reference]:
         classes = None

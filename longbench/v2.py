@@ -41,7 +41,7 @@ class LongBenchV2(Suite):
     def template_fields(self, task: str, row: Row, where: str) -> Mapping[str, str]:
         return {name: row[name].strip() for name in _TEXTS}
 
-    def generation_options(self, task: str, tokenizer: Any, eos: Sequence[int]) -> dict[str, Any]:
+    def generation_options(self, task: str, tokenizer: Any) -> dict[str, Any]:
         return {"do_sample": True, "temperature": 0.1, "top_k": 0, "top_p": 1.0}
 
     def references(self, task: str, rows: Sequence[tuple[str, Row]], predicted: bool) -> list[Reference]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+from kv_lm_eval.chat import without_reasoning
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.runs.benchmark import Protocol
 from kv_lm_eval.runs.files import digest
@@ -78,7 +79,8 @@ def _task(session: "Session", samples: TaskRows) -> Task:
     limit, prompts, checksums = session.engine.anatomy.max_length, [], []
     for row in samples.rows:
         question = row["input"].rfind(generator.question_start)
-        text = Text(row["input"] + (row.get("answer_prefix") or ""), len(row["input"]) if question < 0 else question)
+        turn = without_reasoning(session.engine.tokenizer, row["input"])  # rows may come from others' generators
+        text = Text(turn + (row.get("answer_prefix") or ""), len(row["input"]) if question < 0 else question)
         prompt = text.encode(session.engine.tokenizer, session.options.question == "seen")
         if limit and len(prompt.tokens) + generator.new_tokens - 1 > limit:
             raise UsageError(

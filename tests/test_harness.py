@@ -25,6 +25,7 @@ PAIRS = [(STORY, "A"), (STORY, "B"), (STORY.strip(), "Later"), ("", "Hello"), ("
 PROMPTS = [(text, {"until": ["e", "7"], "max_gen_toks": 20}) for text in (STORY, "H", STORY * 3)]
 PROMPTS += [
     ("Why?", {"until": [], "max_gen_toks": 9, "repetition_penalty": 1.5}),
+    ("How?", {"until": [], "max_gen_toks": 9, "no_repeat_ngram_size": 1, "bad_words_ids": [[70]], "temperature": 0}),
     ("So", {"max_length": 12, "max_gen_toks": 30}),
 ]
 DOCUMENTS = [(STORY * 4,), ("Hi",), (STORY,)]
@@ -51,7 +52,9 @@ def test_ratio_one_equals_hf(folder, options):
     close([logprob for logprob, _ in actual], [logprob for logprob, _ in expected])
     assert [greedy for _, greedy in actual] == [greedy for _, greedy in expected]
     close(ask(ours, "loglikelihood_rolling", DOCUMENTS), ask(stock, "loglikelihood_rolling", DOCUMENTS), 2e-3)
-    assert ask(ours, "generate_until", PROMPTS) == ask(stock, "generate_until", PROMPTS)
+    # hf's stop strings end a reply before it reaches its think_end_token.
+    prompts = [(text, own | {"until": []}) for text, own in PROMPTS] if "think_end_token" in options else PROMPTS
+    assert ask(ours, "generate_until", prompts) == ask(stock, "generate_until", prompts)
 
 
 @pytest.mark.parametrize("tied", [False, True])

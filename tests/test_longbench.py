@@ -205,7 +205,7 @@ def test_generation_stops_on_every_eos_of_the_model(tmp_path):
 
 def test_only_what_follows_thinking_is_scored():
     def answer(text, opened=False):
-        outcome = outcome_of({"output": text, "cache": None}, opened)
+        outcome = outcome_of(text, thinking=opened)
         return outcome.output, outcome.unfinished
 
     assert answer("<think>Paris</think>\nRome") == answer("Paris</think>Rome", opened=True) == ("Rome", False)

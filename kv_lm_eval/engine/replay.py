@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kv_lm_eval.chat import reply_header
 from kv_lm_eval.engine.batching import Context
 from kv_lm_eval.engine.gradients import attend_by_age, frozen
 from kv_lm_eval.engine.kernels import AttentionRule, blocked
@@ -24,12 +25,7 @@ _CUE_TOKENS, _QUERY_BLOCK = 8, 128
 def replay_tokens(tokenizer: Any, context: Tokens, chunk: range, first: bool) -> list[int]:
     if tokenizer is None:
         raise UsageError("A replay needs a tokenizer: Engine(model, tokenizer).")
-    turn = "\n"
-    if tokenizer.chat_template:  # what follows a user's text
-        marked = tokenizer.apply_chat_template(
-            [{"role": "user", "content": "@@"}], tokenize=False, add_generation_prompt=True, enable_thinking=False
-        )
-        turn = marked.rpartition("@@")[2]
+    turn = reply_header(tokenizer) if tokenizer.chat_template else "\n"
     opening, turn_tokens = (
         tokenizer.encode(text, add_special_tokens=False)
         for text in (_INSTRUCTION + ("." if first else ", resuming after "), turn)

@@ -41,7 +41,8 @@ class Score:
 
 @dataclass(frozen=True)
 class Generation:
-    text: str  # without special tokens, and cut before a stop string
+    text: str  # cut before a stop string, and without special tokens, save those that mark reasoning
     tokens: list[int]  # up to and including the token that stopped it
     finish_reason: Literal["eos", "stop", "length"]
     cache: CacheSize
+    answer: str | None  # the text without its reasoning; None if the reply ended before that did

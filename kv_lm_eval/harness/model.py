@@ -12,16 +12,19 @@ import torch
 from lm_eval.api.instance import Instance
 from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
+from kv_lm_eval.chat import may_reason, reasoning_skip, reply_ends, thinking_switches, turn_end
 from kv_lm_eval.engine import Generation, Request, Score
 from kv_lm_eval.engine.fingerprint import model_identity
-from kv_lm_eval.engine.requests import tokenize
+from kv_lm_eval.engine.requests import common_prefix, tokenize
 from kv_lm_eval.errors import TooLargeError, UnfitDocumentsError, UnsupportedModelError, UsageError
 from kv_lm_eval.harness.arguments import checked_prefix_ratio
 from kv_lm_eval.harness.loading import LoadedLM
 from kv_lm_eval.harness.response_cache import use_own_table
 from kv_lm_eval.harness.usage import Usage
+from kv_lm_eval.reasoning import RULES, Markers, answer_of
 
 logger = logging.getLogger(f"lm_eval.{__name__}")  # lm-eval shows the log of its own tree only
 
@@ -44,12 +47,29 @@ def run_pending(run: Callable[..., Any], pending: Sequence[Pending], settings: A
 class KVCompressedLM(LoadedLM):
     """Takes `method`, `ratio` or `budget`, the method's parameters, `prefix_ratio`, and all of HFLM's options."""
 
+    chat_template_args: dict[str, Any]
+
     def __init__(self, pretrained: Any = None, method: object = None, prefix_ratio: float = 0.5, **arguments: Any):
         self.prefix_ratio = checked_prefix_ratio(prefix_ratio)
         self.usage = Usage()
         self._known_tokens: dict[str, list[int]] = {}
         self._origins: list[tuple[str, int | None]] = []
         super().__init__(pretrained, method, arguments)
+        self._markers, self._turn_end = Markers(self.tokenizer), turn_end(self.tokenizer)
+        self._thinking_off = self.chat_template_args.get("enable_thinking") is False
+        if self._thinking_off:
+            self.chat_template_args = thinking_switches(False) | self.chat_template_args
+
+    @property
+    def tokenizer_name(self) -> str:
+        """lm-eval's cache of prompts goes by this name, and `hf`'s prompts may leave the reasoning open."""
+        return super().tokenizer_name + ("__thinking_off" if self._thinking_off else "")
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        prompt = super().apply_chat_template(chat_history, add_generation_prompt)
+        if self._thinking_off and add_generation_prompt:
+            prompt += reasoning_skip(self.tokenizer, self.chat_template_args)
+        return prompt
 
     def _tokenize(self, texts: Sequence[str]) -> dict[str, list[int]]:
         return tokenize(self.tokenizer, texts, add_special_tokens=self.add_bos_token is not False)
@@ -69,6 +89,15 @@ class KVCompressedLM(LoadedLM):
             return super().loglikelihood(requests, disable_tqdm)
         finally:
             self._known_tokens, self._origins = {}, []
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """HFLM splits at the context's own length, which leaves no answer if that merges into the context's end."""
+        context_tokens, answer_tokens = super()._encode_pair(context, continuation)
+        if not answer_tokens:
+            whole = self.tok_encode(context + continuation)
+            split = common_prefix(context_tokens, whole)
+            context_tokens, answer_tokens = whole[:split], whole[split:]
+        return context_tokens or [self.prefix_token_id], answer_tokens
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False, override_bs: Any = None
@@ -164,6 +193,9 @@ class KVCompressedLM(LoadedLM):
         tokens = self._tokenize([request.args[0] for request in requests])
         if self.truncation:
             tokens = {text: self.tok_batch_encode([text], truncation=True)[0][0].tolist() for text in tokens}
+        stops = options["stop_strings"]
+        if self.think_end_token is not None:  # any text may yet turn out to be reasoning, so it is cut afterwards
+            options = options | {"stop_strings": []}
         repeats: Counter[tuple[Any, ...]] = Counter()
         by_allowance: dict[int, dict[int, Pending]] = defaultdict(dict)
         for index, request in enumerate(requests):
@@ -183,19 +215,38 @@ class KVCompressedLM(LoadedLM):
 
             def remember(place: int, generation: Generation, indices: list[int] = indices) -> None:
                 index = indices[place]
-                answers[index] = self._answer(generation.tokens, options["stop_strings"])
+                answer = self._answer(tokens[requests[index].args[0]], generation.tokens)
+                answers[index] = postprocess_generated_text(answer, stops, None)
                 self.cache_hook.add_partial("generate_until", requests[index].args, answers[index])
 
             chosen = options | {"max_new_tokens": allowance}
             self._run(engine.generate, list(group.values()), "generate_until", disable_tqdm, remember, **chosen)
         return [answers[index] for index in range(len(requests))]
 
-    def _answer(self, tokens: list[int], stops: list[str]) -> str:
-        marker = self.think_end_token
-        if isinstance(marker, int):
-            start = len(tokens) - tokens[::-1].index(marker) if marker in tokens else 0
-            return postprocess_generated_text(self.tok_decode(tokens[start:]).lstrip(), stops, None)
-        return postprocess_generated_text(self.tok_decode(tokens), stops, marker)
+    def _answer(self, prompt: list[int], reply: list[int]) -> str:
+        """The reply's text without its reasoning. It is empty if the reply ends before its reasoning does."""
+        if reply and reply[-1] == self._turn_end:  # not every tokenizer marks it as special
+            reply = reply[:-1]
+        text, own_end = self._markers.decode(reply), self.think_end_token
+        if isinstance(own_end, int) and own_end in reply:
+            return self.tok_decode(reply[len(reply) - reply[::-1].index(own_end) :]).lstrip()
+        if isinstance(own_end, str) and own_end and own_end in text:
+            return text.rpartition(own_end)[2].lstrip()
+        return answer_of(text, self._markers.opened_by(prompt)) or ""
+
+    def _model_generate(self, context: torch.Tensor, max_length: int, stop: list[str], **options: Any) -> torch.Tensor:
+        """HFLM's own generation, for a model that the engine refuses. It gets the same ends and loses its reasoning."""
+        options.setdefault("eos_token_id", reply_ends(self.model.generation_config, self.tokenizer) or None)
+        if self.backend != "causal" or (self.think_end_token is None and not may_reason(self.tokenizer)):
+            return super()._model_generate(context, max_length, stop, **options)
+        output = super()._model_generate(context, max_length, [], **options)  # HFLM then cuts the text at `stop`
+        rows = []
+        for prompt, reply in zip(context.tolist(), output[:, context.shape[1] :].tolist(), strict=True):
+            answer = self._answer(prompt, reply)
+            if answer != self.tok_decode(reply):
+                reply = self.tok_encode(answer, add_special_tokens=False)
+            rows.append(torch.tensor(prompt + reply))
+        return pad_sequence(rows, batch_first=True, padding_value=self.tokenizer.pad_token_id)
 
     def _run(
         self,
@@ -239,6 +290,7 @@ class KVCompressedLM(LoadedLM):
             "model": model_identity(self.model, self.tokenizer),
             "generation": self.model.generation_config.to_json_string(),
             **{name: getattr(self, name) for name in options},
+            **RULES,
         }
 
     def get_model_info(self) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from kv_lm_eval.errors import UsageError
-from kv_lm_eval.runs.benchmark import Benchmark, Reference
+from kv_lm_eval.runs.benchmark import Benchmark, Reference, SampleId
 from kv_lm_eval.runs.files import Row, Schema, digest, read_json, read_jsonl, write_jsonl
-from kv_lm_eval.runs.study import Experiment, Outcome, Study, in_table_order
+from kv_lm_eval.runs.study import Experiment, Outcome, Study, in_table_order, outcome_of
 
 if TYPE_CHECKING:
     from kv_lm_eval.runs.statistics import Summary
@@ -106,7 +106,9 @@ class PredictionFolder:
                 details["tasks"].get(task, {}).get("checksum") == digest(texts) for task, (texts, _) in found.items()
             ):
                 return self._with_details(found, details)
-        outcomes = {(task, at): Outcome(text) for task, (texts, _) in found.items() for at, text in enumerate(texts)}
+        outcomes: dict[SampleId, Outcome] = {}
+        for task, (texts, _) in found.items():
+            outcomes |= {(task, at): outcome_of(text) for at, text in enumerate(texts)}
         references = {task: references for task, (_, references) in found.items()}
         compression = {"compressor": self.compressor} if self.compressor else {}
         experiments = [Experiment(self.name, outcomes=outcomes, compression=compression)]

@@ -5,18 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from kv_lm_eval.chat import user_turn
 from kv_lm_eval.errors import UsageError
+from kv_lm_eval.reasoning import opened_by
 from kv_lm_eval.runs.benchmark import Reference
 
 if TYPE_CHECKING:
     from kv_lm_eval.engine import Request
-
-# Some chat templates print today's date, which would change every prompt, and every result, daily.
-_FIXED_DATE = (
-    "{% macro strftime_now(form) %}{{ form | replace('%Y', '2024') | replace('%B', 'July') | replace('%b', 'Jul')"
-    " | replace('%m', '07') | replace('%-d', '26') | replace('%d', '26')"
-    " | replace('%A', 'Friday') }}{% endmacro %}{{ '' }}"
-)
 
 Keep = Callable[[int, int, dict[str, Any]], None]  # stores a prompt's "output" and "cache" under a setting
 
@@ -64,14 +59,7 @@ class Text:
         """One user turn and the header of the reply. A model without a chat template gets the text as it is."""
         if not tokenizer.chat_template:
             return self
-        template = tokenizer.get_chat_template()
-        wrapped = tokenizer.apply_chat_template(
-            [{"role": "user", "content": self.text}],
-            tokenize=False,
-            add_generation_prompt=True,
-            enable_thinking=thinking,
-            chat_template=_FIXED_DATE + template if "strftime_now" in template else template,
-        )
+        wrapped = user_turn(tokenizer, self.text, thinking)
         start = wrapped.rfind(self.text.strip())  # templates may trim the turn
         if start < 0:
             raise UsageError("The model's chat template rewrites the user's text, so the prompt cannot be checked.")
@@ -86,7 +74,7 @@ class Text:
         split = len(encoded["input_ids"])
         if not question_seen:
             split = max(1, first_token_past(encoded["offset_mapping"], self.question))
-        return Prompt(array("I", encoded["input_ids"]), split, thinking=self.text.rstrip().endswith("<think>"))
+        return Prompt(array("I", encoded["input_ids"]), split, thinking=opened_by(self.text) is not None)
 
     def without_middle(self, tokenizer: Any, max_length: int) -> "Text":
         """LongBench's truncation: the first and the last half of `max_length` tokens, decoded apart."""

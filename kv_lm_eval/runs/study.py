@@ -7,6 +7,7 @@ from pathlib import PurePath
 from statistics import fmean
 from typing import Any
 
+from kv_lm_eval.reasoning import answer_of
 from kv_lm_eval.runs.benchmark import Benchmark, Reference, SampleId, load_benchmark
 from kv_lm_eval.runs.files import digest, file_name
 from kv_lm_eval.runs.store import Store
@@ -73,13 +74,20 @@ def result_key(request: str, setting: Mapping[str, Any]) -> str:
     return f"{request}-{setting['key']}"
 
 
-def outcome_of(result: Mapping[str, Any], thinking: bool) -> Outcome:
-    """`thinking` says that the prompt itself opened the model's reasoning. Only what follows its end is an answer."""
-    text = result["output"]
-    if isinstance(text, str) and (thinking or text.lstrip().startswith("<think>")):
-        _, ended, answer = text.rpartition("</think>")
-        return Outcome(answer.lstrip() if ended else "", result["cache"], unfinished=not ended)
-    return Outcome(text, result["cache"])
+def outcome_of(output: Any, cache: Mapping[str, Any] | None = None, thinking: bool = False) -> Outcome:
+    """Of a reply, only the answer is scored. `thinking` says that the prompt itself opened the model's reasoning."""
+    if not isinstance(output, str):
+        return Outcome(output, cache)
+    answer = answer_of(output, thinking)
+    return Outcome(answer or "", cache, unfinished=answer is None)
+
+
+def _outcome_by_first_rules(output: Any, cache: Mapping[str, Any] | None, thinking: bool) -> Outcome:
+    """Plans that name no rules for replies knew only <think>. Their tables stay as they were printed."""
+    if isinstance(output, str) and (thinking or output.lstrip().startswith("<think>")):
+        _, ended, answer = output.rpartition("</think>")
+        return Outcome(answer.lstrip() if ended else "", cache, unfinished=not ended)
+    return Outcome(output, cache)
 
 
 def _agree(plan: Mapping[str, Any], others: Iterable[Mapping[str, Any]]) -> bool:
@@ -197,10 +205,11 @@ def _outcomes(
 ) -> Iterator[tuple[SampleId, Outcome]]:
     results, failures = store["result"], store["failure"]
     for task, plan in plans.items():
+        read = outcome_of if "replies" in plan else _outcome_by_first_rules
         for index, sample in enumerate(plan["samples"]):
             key = result_key(sample["request"], setting)
             if result := results.get(key) or failures.get(key):
-                outcome = outcome_of(result, sample["thinking"])
+                outcome = read(result["output"], result["cache"], sample["thinking"])
                 if "original" in sample:
                     outcome.cache, outcome.fields = (
                         result["cache"] | sample["whole"],

@@ -5,17 +5,19 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import groupby
 from typing import Any
 
 from tqdm import tqdm
 
+from kv_lm_eval.chat import rules_in_use
 from kv_lm_eval.engine import Engine, Generation
 from kv_lm_eval.engine.batching import chunked
 from kv_lm_eval.errors import TooLargeError, UsageError
 from kv_lm_eval.methods import Setting
+from kv_lm_eval.reasoning import RULES
 from kv_lm_eval.runs.benchmark import Protocol
 from kv_lm_eval.runs.files import digest
 from kv_lm_eval.runs.processes import Processes
@@ -69,11 +71,13 @@ class Sweep:
             for setting in settings
         ]
         check_size("results in a run", len(settings) * sum(len(task.prompts) for task in tasks), "The sweep")
+        rules = RULES if engine is None else rules_in_use(engine.tokenizer)
         plans, self.jobs = [], []
         for task in tasks:
             options = {**task.options, "seed": seed}
             if engine is not None and task.work is None:
-                options = asdict(engine.resolve_options(**options))
+                options = engine.resolve_options(**options).describe()
+            options |= rules
             conditions = digest(model, options)
             jobs = [
                 _Job(task, each, at, conditions, _request_key(conditions, each)) for at, each in enumerate(task.prompts)
@@ -93,6 +97,7 @@ class Sweep:
             "task": task.name,
             "source": task.source,
             "options": options,
+            **RULES,
             "versions": {name: version(name) for name in ("kv-lm-eval", "torch", "transformers")},
             "settings": self.records,
             "samples": [
@@ -202,7 +207,7 @@ class Sweep:
             if self.engine is None:
                 self._store_plans(scorer.store)
             scorer.store.put(kind, key, result)
-            output = outcome_of(scorer.store[kind][key], job.prompt.thinking).output
+            output = outcome_of(scorer.store[kind][key]["output"], thinking=job.prompt.thinking).output
             scorer.submit(self.protocol.benchmark, job.task.name, [output], job.prompt.reference, self.protocol.scoring)
             bar.update(len(job))
 

@@ -7,7 +7,6 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import chdir
-from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,10 +17,12 @@ from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
 from tqdm import tqdm
 
+from kv_lm_eval.chat import rules_in_use
 from kv_lm_eval.engine import CacheSize, Engine, Generation, Score
 from kv_lm_eval.errors import IncompleteError, UnfitDocumentsError, UsageError, unknown_name
 from kv_lm_eval.harness.model import KVCompressedLM, Pending, run_pending
 from kv_lm_eval.methods import Setting
+from kv_lm_eval.reasoning import RULES
 from kv_lm_eval.runs.downloads import fetching
 from kv_lm_eval.runs.files import digest
 from kv_lm_eval.runs.processes import Processes
@@ -36,7 +37,7 @@ class _StoredLM(KVCompressedLM):
     """Answers for `self.setting` from the store. A miss computes every setting that the request lacks."""
 
     def __init__(self, session: Session) -> None:
-        choices = {"kernels": session.options.kernels, "fuse": session.options.fuse}
+        choices = {"kernels": session.options.kernels, "fuse": session.options.fuse, "enable_thinking": False}
         super().__init__(session.engine.model, tokenizer=session.engine.tokenizer, method="dense", **choices)
         self.session = session
         self.sizes: dict[tuple[str, int | None], list[CacheSize]] = defaultdict(list)
@@ -52,9 +53,8 @@ class _StoredLM(KVCompressedLM):
     ) -> list[Any]:
         session, generating = self.session, kind == "generate_until"
         options.setdefault("seed", torch.initial_seed())
-        conditions = digest(
-            session.workspace.identity, asdict(session.engine.resolve_options(**options)) if generating else options
-        )
+        described = session.engine.resolve_options(**options).describe() if generating else options
+        conditions = digest(session.workspace.identity, described | rules_in_use(self.tokenizer))
         names = {setting: digest(setting.describe()) for setting in session.settings}
         if kind == "loglikelihood_rolling":  # online settings split their windows elsewhere
             names = {setting: name for setting, name in names.items() if setting.online == self.setting.online}
@@ -195,9 +195,8 @@ class Evaluator:
                 whole and len(requests),
             )
             if task.get_config("output_type") == "generate_until":
-                rules = digest(
-                    rules, self.session.engine.model.generation_config.to_diff_dict() | {"transformers_version": ""}
-                )
+                generation = self.session.engine.model.generation_config.to_diff_dict() | {"transformers_version": ""}
+                rules = digest(rules, generation, RULES)
             prompts = [
                 Prompt(
                     array("I"),

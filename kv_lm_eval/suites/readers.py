@@ -1,10 +1,10 @@
-"""Readers other than the engine: vLLM, and OpenAI-compatible servers, through lm-eval's back ends."""
+"""Readers other than the engine: OpenAI-compatible servers, and vLLM through lm-eval."""
 
 import argparse
 import logging
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import cached_property
 from importlib.metadata import version
@@ -12,15 +12,18 @@ from importlib.util import find_spec
 from typing import Any
 from urllib.parse import urlsplit
 
+from kv_lm_eval import chat, reasoning
 from kv_lm_eval.engine.examination import position_limit
 from kv_lm_eval.engine.fingerprint import checkpoint_identity, tokenizer_identity
 from kv_lm_eval.engine.loading import load_config, load_tokenizer
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.runs.files import digest
 from kv_lm_eval.runs.prompts import Keep, Prompt
+from kv_lm_eval.suites.endpoint import REFUSED_REQUEST, Endpoint
 
 ATTEMPTS = 3
 _FAILURES_TO_GIVE_UP = 8  # in a row: the server is down, or refuses the key
+_UNFINISHED = reasoning.FORMATS[0].opening  # marks a reply as reasoning, where the server shows no opening
 _VLLM_PROMPTS = 256  # per call; results are stored after each
 logger = logging.getLogger(__name__)
 
@@ -38,25 +41,31 @@ class Reader(ABC):
                 "with, and --max_length."
             ) from error
         self.max_length = None if options.tokenizer else position_limit(load_config(name))
-        self.eos = [self.tokenizer.eos_token_id]
+        self.markers, self.turn_end = reasoning.Markers(self.tokenizer), chat.turn_end(self.tokenizer)
         self.identity = {"name": name, **tokenizer_identity(self.tokenizer)}
 
     @abstractmethod
-    def answers(self, texts: Sequence[str], **options: Any) -> Iterator[tuple[int, str]]:
-        """(place, answer), as they come. A text that got no answer is left out."""
+    def replies(self, prompts: Sequence[Prompt], options: Mapping[str, Any]) -> Iterator[tuple[int, str]]:
+        """(place, reply), as they come. A prompt that got no reply is left out."""
+
+    def _without_special_tokens(self, reply: str) -> str:
+        """A reply that was asked for with its special tokens keeps only those that mark reasoning."""
+        if not self.markers.special:
+            return reply
+        return self.markers.decode(self.tokenizer.encode(reply, add_special_tokens=False, verbose=False))
 
     def work(self, _: object, prompts: Sequence[Prompt], settings: object, keep: Keep, **options: Any) -> None:
         """A task's `work`. These caches cannot be measured, so their size is the prompt's."""
-        for place, answer in self.answers([prompt.text for prompt in prompts], **options):
+        stops = options.pop("stop_strings", [])  # a back end would apply them to the reasoning too
+        for place, reply in self.replies(prompts, options):
+            output = reasoning.cut_at_stop(reply, prompts[place].thinking, stops)
             size = prompts[place].split - 1
             cache = {"seen": size, "kept": size, "bytes": 0, "dense_bytes": 0, "shrunk": False}
-            keep(place, 0, {"output": answer, "cache": cache})
+            keep(place, 0, {"output": output, "cache": cache})
 
 
 class Server(Reader):
-    def __init__(self, name: str, options: argparse.Namespace, chat: bool) -> None:
-        from lm_eval.models.openai_completions import LocalChatCompletion, LocalCompletionsAPI
-
+    def __init__(self, name: str, options: argparse.Namespace, is_chat: bool) -> None:
         url = urlsplit(options.base_url)
         if url.scheme not in ("http", "https") or not url.hostname or url.username or url.password or url.query:
             raise UsageError(
@@ -68,44 +77,66 @@ class Server(Reader):
         super().__init__(name, options)
         base = options.base_url.rstrip("/").removesuffix("/completions").removesuffix("/chat")
         base += "/v1" * (urlsplit(base).path == "")
-        self.identity["base_url"], self.chat, self._failures = base, chat, 0
-        # lm-eval logs a refusal's body, in which servers repeat the key.
-        logging.getLogger("lm_eval.models.api_models").disabled = True
-        self._client = (LocalChatCompletion if chat else LocalCompletionsAPI)(
-            model=name,
-            base_url=f"{base}{'/chat' * chat}/completions",
-            tokenizer_backend=None,
-            header={"Authorization": f"Bearer {self._key}"} if self._key else {"Accept": "application/json"},
-            seed=options.seed,
-            timeout=options.timeout,
-        )
+        self.identity["base_url"], self.is_chat, self._failures = base, is_chat, 0
+        path = "chat/completions" if is_chat else "completions"
+        self._endpoint = Endpoint(f"{base}/{path}", self._key, options.timeout)
+        # A chat server's model may be counted with another's tokenizer, whose ids would mean nothing to it.
+        self._own_tokenizer = not (is_chat and options.tokenizer)
+        self._adds_bos = self.tokenizer.encode("a")[0] == self.tokenizer.bos_token_id
+        always_thinks = self.tokenizer.chat_template and chat.reasoning_skip(self.tokenizer)
+        if is_chat and always_thinks and not options.thinking_tokens:
+            logger.warning(
+                "%s thinks whatever a chat server is told. --backend completions turns that off, and "
+                "--thinking_tokens gives it room.",
+                name,
+            )
 
-    def _ask(self, text: str, gen_kwargs: dict[str, Any]) -> str:
-        if not self.chat and self.tokenizer.encode("a")[0] == self.tokenizer.bos_token_id:  # the server adds it
-            text = text.removeprefix(self.tokenizer.bos_token)
-        message = self._client.apply_chat_template([{"role": "user", "content": text}]) if self.chat else text
-        # lm-eval's own parser turns a null or malformed reply into an empty answer.
-        choice = self._client.model_call([message], gen_kwargs=gen_kwargs)["choices"][0]
-        answer = choice["message"]["content"] if self.chat else choice["text"]
-        if not answer and choice.get("finish_reason") == "length":  # the server keeps reasoning out of the text
-            return "<think>"
-        if not isinstance(answer, str) or choice.get("finish_reason") in ("content_filter", "abort", "error"):
-            raise ValueError(f"the reply holds no answer (finish_reason {choice.get('finish_reason')})")
-        return answer
+    def _fields(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """All of a request but its prompt."""
+        fields = {
+            "model": self.name,
+            "max_tokens": options["max_new_tokens"],
+            "temperature": options.get("temperature", 0),
+            "seed": options["seed"],
+        }
+        if self.is_chat:
+            fields["chat_template_kwargs"] = chat.thinking_switches(options["thinking"])
+        if self._own_tokenizer and self.turn_end not in (None, self.tokenizer.eos_token_id):
+            fields["stop_token_ids"] = [self.turn_end]
+        if self._own_tokenizer and self.markers.special:
+            fields["skip_special_tokens"] = False
+        return fields
 
-    def _try(self, text: str, gen_kwargs: dict[str, Any]) -> str | None:
+    def _ask(self, text: str, fields: Mapping[str, Any], template_opens: bool) -> str:
+        """`template_opens`: a chat server's template begins the reasoning, so the reply shows no opening."""
+        if self.is_chat:
+            prompt: dict[str, Any] = {"messages": [{"role": "user", "content": text}]}
+        else:  # the server adds BOS
+            prompt = {"prompt": text.removeprefix(self.tokenizer.bos_token) if self._adds_bos else text}
+        choice = self._endpoint.post({**fields, **prompt})["choices"][0]
+        reply, reasoned_apart = _content(choice["message"]) if self.is_chat else (choice["text"], False)
+        finish_reason = choice.get("finish_reason")
+        if not reply and finish_reason == "length":  # the server keeps reasoning out of the text
+            return _UNFINISHED
+        if not isinstance(reply, str) or finish_reason in ("content_filter", "abort", "error"):
+            raise ValueError(f"the reply holds no answer (finish_reason {finish_reason})")
+        if template_opens and finish_reason == "length" and not reasoned_apart:
+            reply = _UNFINISHED + reply
+        return self._without_special_tokens(reply) if self._own_tokenizer else reply
+
+    def _try(self, text: str, fields: Mapping[str, Any], template_opens: bool) -> str | None:
         from tenacity import Retrying, stop_after_attempt, wait_exponential
 
         if self._failures >= _FAILURES_TO_GIVE_UP:
             return None
         try:
             answer = Retrying(stop=stop_after_attempt(ATTEMPTS), wait=wait_exponential(), reraise=True)(
-                self._ask, text, gen_kwargs
+                self._ask, text, fields, template_opens
             )
         except (OSError, ValueError, LookupError, TypeError) as error:
             response = getattr(error, "response", None)
             # A refusal of this one prompt must not keep a rerun from ever reaching the later ones.
-            self._failures += isinstance(error, OSError) and getattr(response, "status_code", 0) not in (400, 413, 422)
+            self._failures += isinstance(error, OSError) and getattr(response, "status_code", 0) not in REFUSED_REQUEST
             said = "" if response is None or response.status_code in (401, 403) else response.text
             reason = f"{type(error).__name__}: {error} {said}"
             logger.warning("A request failed %d times: %r", ATTEMPTS, self._without_key(reason)[:400].strip())
@@ -116,17 +147,30 @@ class Server(Reader):
     def _without_key(self, text: str) -> str:
         return text.replace(self._key, "<key>") if self._key else text
 
-    def answers(self, texts: Sequence[str], **options: Any) -> Iterator[tuple[int, str]]:
-        gen_kwargs = {"max_gen_toks": options["max_new_tokens"], "temperature": options.get("temperature", 0)}
-        gen_kwargs["stop"] = None  # lm-eval sends an empty list, which some servers refuse
+    def replies(self, prompts: Sequence[Prompt], options: Mapping[str, Any]) -> Iterator[tuple[int, str]]:
+        fields = self._fields(options)
+        template_opens = self.is_chat and chat.template_opens_reasoning(self.tokenizer, options["thinking"])
+        self._endpoint.interrupted.clear()
         pool = ThreadPoolExecutor(self.options.concurrency)
         try:
-            asked = {pool.submit(self._try, text, gen_kwargs): place for place, text in enumerate(texts)}
+            asked = {
+                pool.submit(self._try, prompt.text, fields, template_opens): place
+                for place, prompt in enumerate(prompts)
+            }
             for done in as_completed(asked):
-                if (answer := done.result()) is not None:
-                    yield asked[done], answer
+                if (reply := done.result()) is not None:
+                    yield asked[done], reply
         finally:
+            self._endpoint.interrupted.set()
             pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _content(message: Mapping[str, Any]) -> tuple[Any, bool]:
+    """A chat message's text, and whether the server has taken the reasoning out of it."""
+    content = message["content"]
+    if isinstance(content, list):  # parts, of which some are reasoning
+        return "".join(part["text"] for part in content if part["type"] == "text"), True
+    return content, bool(message.get("reasoning_content") or message.get("reasoning"))
 
 
 class VLLM(Reader):
@@ -148,16 +192,36 @@ class VLLM(Reader):
 
         return VLLM(self.name, **self._arguments)
 
-    def answers(self, texts: Sequence[str], **options: Any) -> Iterator[tuple[int, str]]:
+    def _generate(self, prompts: Sequence[Prompt], options: Mapping[str, Any], stop_tokens: list[int]) -> list[str]:
         from lm_eval.api.instance import Instance
 
-        names = {"max_new_tokens": "max_gen_toks", "min_new_tokens": "min_tokens", "eos_token_id": "stop_token_ids"}
-        gen_kwargs = {"until": [], "do_sample": False, "temperature": 0.0, "skip_special_tokens": True}
+        names = {"max_new_tokens": "max_gen_toks", "min_new_tokens": "min_tokens"}
+        gen_kwargs: dict[str, Any] = {"until": [], "do_sample": False, "temperature": 0.0}
         gen_kwargs |= {names.get(name, name): value for name, value in options.items()}
-        for first in range(0, len(texts), _VLLM_PROMPTS):
-            requests = [Instance("generate_until", {}, (text, gen_kwargs), 0) for text in texts[first:][:_VLLM_PROMPTS]]
-            yield from enumerate(self._model.generate_until(requests, disable_tqdm=True), first)
+        gen_kwargs["skip_special_tokens"] = not self.markers.special
+        gen_kwargs["stop_token_ids"] = chat.reply_ends(None, self.tokenizer) + stop_tokens  # vLLM adds the config's
+        requests = [Instance("generate_until", {}, (prompt.text, gen_kwargs), 0) for prompt in prompts]
+        replies = self._model.generate_until(requests, disable_tqdm=True)
+        return [self._without_special_tokens(reply) for reply in replies]
+
+    def replies(self, prompts: Sequence[Prompt], options: Mapping[str, Any]) -> Iterator[tuple[int, str]]:
+        stop_tokens = list(options.get("stop_token_ids", []))
+        for first in range(0, len(prompts), _VLLM_PROMPTS):
+            batch = prompts[first : first + _VLLM_PROMPTS]
+            replies = dict(enumerate(self._generate(batch, options, stop_tokens)))
+            # vLLM stops inside reasoning too. Such replies run again without the stop tokens, and are cut as text.
+            again = [at for at, reply in replies.items() if stop_tokens and _only_reasons(batch[at], reply)]
+            if again:
+                stops = [self.tokenizer.decode([token]) for token in stop_tokens]
+                for at, reply in zip(again, self._generate([batch[at] for at in again], options, []), strict=True):
+                    replies[at] = reasoning.cut_at_stop(reply, batch[at].thinking, stops)
+            yield from enumerate(replies.values(), first)
+
+
+def _only_reasons(prompt: Prompt, reply: str) -> bool:
+    answer = reasoning.answer_of(reply, prompt.thinking)
+    return answer != reply and not answer
 
 
 def open_reader(backend: str, name: str, options: argparse.Namespace) -> Reader:
-    return VLLM(name, options) if backend == "vllm" else Server(name, options, chat=backend == "chat")
+    return VLLM(name, options) if backend == "vllm" else Server(name, options, is_chat=backend == "chat")

@@ -3,7 +3,7 @@
 import json
 import threading
 import time
-from argparse import Namespace
+from argparse import ArgumentParser
 from array import array
 from contextlib import contextmanager
 from email.utils import formatdate
@@ -101,6 +101,13 @@ def test_a_completions_server_is_asked_for_the_markers(predict):
         assert predict("Ministral-3-3B-Reasoning-2512", url, *options) == (100, "")
 
 
+def test_a_given_template_wins_over_longbenchs_wrapper(predict):
+    with serving(lambda _: (200, {"choices": [{"text": "cat"}]})) as (url, bodies):
+        options = "--backend", "completions", "--chat_template", "Mine: {{ messages[0].content }}"
+        assert predict("longchat-v1.5-7b-32k", url, *options) == (100, "")
+    assert bodies[0]["prompt"].startswith("Mine: Answer")
+
+
 def test_fields_that_a_server_refuses_are_learnt_once(predict, caplog):
     refusals = {
         "chat_template_kwargs": "Bad request.",
@@ -166,7 +173,8 @@ def test_vllm_ends_with_the_turn_and_not_inside_reasoning(name, script, expected
     """lm-eval's vLLM model is replaced by one that writes the script, up to a stop token."""
     monkeypatch.setattr(readers, "find_spec", bool)
     monkeypatch.setattr(readers, "version", str)
-    options = Namespace(tokenizer=None, dtype=None, seed=0, vllm_args="")
+    commands.predict(parser := ArgumentParser())
+    options = parser.parse_args([])
     reader = readers.VLLM(str(save_checkpoint(CHECKPOINTS[name], tmp_path)), options)
     tokens = reader.tokenizer.encode(script, add_special_tokens=False)
 

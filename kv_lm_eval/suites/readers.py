@@ -6,6 +6,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -13,13 +14,14 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from kv_lm_eval import chat, reasoning
-from kv_lm_eval.engine.examination import position_limit
 from kv_lm_eval.engine.fingerprint import checkpoint_identity, tokenizer_identity
 from kv_lm_eval.engine.loading import load_config, load_tokenizer
+from kv_lm_eval.engine.positions import position_limit
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.runs.files import digest
 from kv_lm_eval.runs.prompts import Keep, Prompt
 from kv_lm_eval.suites.endpoint import REFUSED_REQUEST, Endpoint
+from kv_lm_eval.suites.options import model_source
 
 ATTEMPTS = 3
 _FAILURES_TO_GIVE_UP = 8  # in a row: the server is down, or refuses the key
@@ -31,8 +33,11 @@ logger = logging.getLogger(__name__)
 class Reader(ABC):
     def __init__(self, name: str, options: argparse.Namespace) -> None:
         self.name, self.options = name, options
+        self.source = source = model_source(options, name)
         try:
-            self.tokenizer = load_tokenizer(options.tokenizer or name)
+            self.tokenizer = load_tokenizer(
+                replace(source, name=options.tokenizer, revision=None, config={}) if options.tokenizer else source
+            )
         except (OSError, UsageError) as error:
             if options.tokenizer:
                 raise
@@ -40,7 +45,7 @@ class Reader(ABC):
                 f"No tokenizer was found for {name}. Give --tokenizer, a hub id or a folder, to count and cut prompts "
                 "with, and --max_length."
             ) from error
-        self.max_length = None if options.tokenizer else position_limit(load_config(name))
+        self.max_length = source.position_limit if options.tokenizer else position_limit(load_config(source))
         self.markers, self.turn_end = reasoning.Markers(self.tokenizer), chat.turn_end(self.tokenizer)
         self.identity = {"name": name, **tokenizer_identity(self.tokenizer)}
 
@@ -71,6 +76,8 @@ class Server(Reader):
             raise UsageError(
                 "--base_url should look like http://localhost:8000/v1. It is stored, so a key goes in the environment."
             )
+        if is_chat and options.chat_template:
+            raise UsageError("A chat server applies its own template. --chat_template needs --backend completions.")
         self._key = os.environ.get(options.api_key_env, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise UsageError(f"{options.api_key_env} holds characters that no key has.")
@@ -181,10 +188,17 @@ class VLLM(Reader):
             raise UsageError("--backend vllm needs vLLM: pip install 'lm_eval[vllm]'.")
         super().__init__(name, options)
         self._arguments = {"dtype": options.dtype or "auto", "tokenizer": options.tokenizer, "seed": options.seed}
+        if self.source.config:
+            raise UsageError("vLLM reads the config itself. Give it overrides with --vllm_args hf_overrides=...")
+        names = {"revision": "revision", "trust_remote_code": "trust_remote_code", "position_limit": "max_model_len"}
+        self._arguments |= {names[own]: value for own, value in self.source.departures.items() if own in names}
         self._arguments |= simple_parse_args_string(options.vllm_args)
         self.max_length = self._arguments.get("max_model_len") or self._arguments.get("max_length") or self.max_length
         # The arguments may hold a token.
-        self.identity |= {"weights": checkpoint_identity(name), "vllm": [version("vllm"), digest(self._arguments)]}
+        self.identity |= {
+            "weights": checkpoint_identity(self.source),
+            "vllm": [version("vllm"), digest(self._arguments)],
+        }
 
     @cached_property
     def _model(self) -> Any:

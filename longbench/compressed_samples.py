@@ -11,6 +11,7 @@ from kv_lm_eval.errors import UsageError, unknown_name
 from kv_lm_eval.prompt import CompressorModel, PromptBudget, PromptCompressor, PromptMethod
 from kv_lm_eval.prompt.base import Chunked, Original
 from kv_lm_eval.runs.files import Row, digest
+from kv_lm_eval.source import Source
 from longbench.compressed_file import CompressedFile, method_string, short_name, source_fields, with_texts
 from longbench.compression import prompt_methods
 from longbench.prompting import Samples, samples_of
@@ -113,7 +114,9 @@ class CompressedData:
             )
         given = self.options.compressor  # a folder may have moved since
         place = given if given and Path(given, "config.json").is_file() else settings["model"]
-        compressor = PromptCompressor(method, self._model(place))
+        revision = None if Path(place).is_dir() else settings.get("revision")
+        source = Source(place, revision=revision, trust_remote_code=self.options.trust_remote_code)
+        compressor = PromptCompressor(method, self._model(source))
         sources, texts = [], {budget: list[Row]() for budget in budgets if isinstance(method, Chunked)}
         for row in file.rows(saved[key] for key in keys):
             if not set(map(str, texts)) <= set(row["budgets"]):

@@ -64,7 +64,9 @@ def test_loading_options_change_a_results_key_and_the_engines_do_not(perplexity,
     assert not calls
 
 
-def test_a_revision_picks_the_weights_the_config_and_the_tokenizer(tmp_path, monkeypatch):
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """The hub's cache, offline, with two branches of some/model."""
     repository = tmp_path / "models--some--model"
     (repository / "refs").mkdir(parents=True)
     for branch, commit, layers in [("main", "a" * 40, 3), ("old", "b" * 40, 2)]:
@@ -75,6 +77,10 @@ def test_a_revision_picks_the_weights_the_config_and_the_tokenizer(tmp_path, mon
         tokenizer.save_pretrained(repository / "snapshots" / commit)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    return repository
+
+
+def test_a_revision_picks_the_weights_the_config_and_the_tokenizer(hub, tmp_path):
     old = Source("some/model", revision="old", config={"rope_theta": 50})
     for engine in (Engine(old), KVCompressedLM("some/model", method="dense", revision="old", rope_theta=50).engine):
         assert len(engine.anatomy.layers) == 2 and engine.tokenizer.chat_template == "old" + TEMPLATE
@@ -167,3 +173,12 @@ VALUES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) 
 def test_pairs_and_json_spell_the_same_config(entries):
     pairs = ",".join(f"{key}={value if value == 'yarn' else json.dumps(value)}" for key, value in entries.items())
     assert parse_config(pairs) == parse_config(json.dumps(entries)) == nested(entries)
+
+
+def test_saved_scores_are_cut_again_with_the_compressors_own_revision(hub, folder, tmp_path):
+    write_rows(tmp_path / "hotpotqa.jsonl", longbench_rows(1))
+    shared = ["--method=ppl", f"--data_dir={tmp_path}", f"--save_dir={tmp_path}"]
+    assert run_command(longbench.compress, [*shared, "--model=some/model", "--revision=old"]) == 0
+    (hub / "refs" / "main").unlink()
+    reader = [f"--model={folder}", "--target_token=20", "--max_new_tokens=1"]
+    assert run_command(longbench.predict, [*shared, *reader]) == 0

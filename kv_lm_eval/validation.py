@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cache
 from os import PathLike
+from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
@@ -36,7 +37,9 @@ def converted(name: str, value: Any, hint: Any) -> Any:
         value = converted(name, value, arguments[0])
         require(arguments[1].holds(value), arguments[1].wording)
     elif origin is Literal:
-        require(value in arguments, " or ".join(arguments))
+        spelled = {str(choice): choice for choice in arguments}
+        require(str(value) in spelled, " or ".join(spelled))
+        return spelled[str(value)]
     elif origin is tuple:  # one item stands for a list of one
         if arguments[0] is not str and (value is None or isinstance(value, str)):  # as in 0+1, or none
             value = [] if str(value).strip().lower() in ("", "none") else str(value).split("+")
@@ -44,6 +47,9 @@ def converted(name: str, value: Any, hint: Any) -> Any:
         return tuple(converted(name, item, arguments[0]) for item in items)
     elif hint is str and isinstance(value, int | float | PathLike):  # lm-eval reads bias=0 as a number
         return str(value)
+    elif hint is Path:
+        require(isinstance(value, str | PathLike), "a path")
+        return Path(value)
     elif hint is bool:
         require(str(value).lower() in ("true", "false"), "true or false")
         return str(value).lower() == "true"
@@ -52,6 +58,8 @@ def converted(name: str, value: Any, hint: Any) -> Any:
         require(math.isfinite(number), "a number")
         require(hint is float or number.is_integer(), "a whole number")
         return value if type(value) is hint else hint(number)
+    elif origin is not None or hint is Any:
+        raise UsageError(f"{name} cannot be a {hint}. Make it an int, float, bool, str, Path, Literal or tuple.")
     else:
         require(isinstance(value, hint), f"a {hint.__name__}")
     return value
@@ -69,5 +77,6 @@ _hints: Callable[[type], dict[str, Any]] = cache(lambda owner: get_type_hints(ow
 
 def convert_fields(instance: Any) -> None:
     for field in fields(instance):
-        value = converted(field.name, getattr(instance, field.name), _hints(type(instance))[field.name])
-        object.__setattr__(instance, field.name, value)
+        if field.init:
+            value = converted(field.name, getattr(instance, field.name), _hints(type(instance))[field.name])
+            object.__setattr__(instance, field.name, value)

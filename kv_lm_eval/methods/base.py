@@ -10,9 +10,11 @@ from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods.budget import Budget
 from kv_lm_eval.methods.lazy import Tensor
 from kv_lm_eval.methods.rotation import Rotation
-from kv_lm_eval.validation import NonNegativeInt, PositiveInt, convert_fields
+from kv_lm_eval.plugins import Pluggable
+from kv_lm_eval.validation import NonNegativeInt, PositiveInt
 
 T = TypeVar("T")
+SIZES = ("ratio", "budget", "window_size")
 
 
 @dataclass(frozen=True)
@@ -94,11 +96,10 @@ class Layer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Method:
+class Method(Pluggable):
     """A method's fields are its parameters. The first line of its docstring appears in `kv-eval methods`."""
 
-    name: ClassVar[str]
-    version: ClassVar[int] = 1  # raise it with any fix that changes results, so that stored ones are not reused
+    reserved_names = (*Pluggable.reserved_names, *SIZES, "quantize", "parts")
     stochastic: ClassVar[bool] = False  # it calls `layer.random`
     other_names: ClassVar[tuple[str, ...]] = ()
     needs_rope: ClassVar[bool] = False
@@ -107,14 +108,6 @@ class Method:
     uneven: ClassVar[bool] = False  # it gives heads unequal lengths
     changes_entries: ClassVar[bool] = False  # it merges or alters what it keeps
     aliases: ClassVar[Mapping[str, str]] = {}  # other spelling -> field
-
-    def __post_init__(self) -> None:
-        convert_fields(self)
-
-    @classmethod
-    def shown_name(cls) -> str:
-        """A user's class never passes for the method it extends."""
-        return vars(cls).get("name") or cls.__name__
 
     def for_model(self, model: ModelFacts) -> Self:
         """The method with whatever depends on the model filled in, such as a checkpoint."""

@@ -2,18 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any
 
 from kv_lm_eval.errors import UsageError, unknown_name
-from kv_lm_eval.methods.base import Compressor, Method, ModelFacts
+from kv_lm_eval.methods.base import SIZES, Compressor, Method, ModelFacts
 from kv_lm_eval.methods.budget import Budget, exact
 from kv_lm_eval.methods.dense import Dense
 from kv_lm_eval.methods.recoding import Recoder
 from kv_lm_eval.methods.registry import method_class, registered_methods
-from kv_lm_eval.plugins import source_digest, spelling, split_parameters
+from kv_lm_eval.plugins import spelling, split_parameters
 from kv_lm_eval.validation import PositiveInt, convert_fields, converted
-
-SIZES = ("ratio", "budget", "window_size")
 
 
 @dataclass(frozen=True)
@@ -91,6 +90,8 @@ class Setting:
         return self.method if isinstance(self.method, Recoder) and self.ratio != 1 else self.quantize
 
     def for_model(self, model: ModelFacts) -> "Setting":
+        for method in filter(None, (self.method, *self.method.parts(), self.quantize)):
+            method.refuse_changed_files()
         return replace(
             self, method=self.method.for_model(model), quantize=self.quantize and self.quantize.for_model(model)
         )
@@ -168,14 +169,16 @@ def _changed(method: Method) -> dict[str, Any]:
 
 
 def _parameters(method: Method) -> dict[str, Any]:
-    return {field.name: getattr(method, field.name) for field in fields(method) if field.repr}
+    values = {field.name: getattr(method, field.name) for field in fields(method) if field.repr}
+    return {name: str(value) if isinstance(value, Path) else value for name, value in values.items()}
 
 
 def _described(method: Method) -> dict[str, Any]:
     described = {"method": method.shown_name(), "method_version": method.version, **_parameters(method)}
-    kinds: list[type] = [type(each) for each in (method, *method.parts())]
-    sources = filter(None, (source_digest(kind, Method) for kind in kinds))
-    extras = {"source": "+".join(sources), "parts": [_described(part) for part in method.parts()]}
+    described |= method.users_identity()
+    parts = [_described(part) for part in method.parts()]
+    sources = [each["source"] for each in (described, *parts) if "source" in each]
+    extras = {"source": "+".join(sources), "parts": parts}
     return described | {name: value for name, value in extras.items() if value}
 
 

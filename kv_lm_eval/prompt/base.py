@@ -11,11 +11,11 @@ import numpy as np
 from kv_lm_eval import DEFAULT_MODEL
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.passages import Passage, Reading
-from kv_lm_eval.plugins import source_digest, spelling
+from kv_lm_eval.plugins import Pluggable, spelling
 from kv_lm_eval.prompt.budget import PromptBudget, best, quotas
 from kv_lm_eval.prompt.context import Context
 from kv_lm_eval.prompt.model import CompressorModel
-from kv_lm_eval.validation import PositiveInt, convert_fields
+from kv_lm_eval.validation import PositiveInt
 
 if TYPE_CHECKING:
     from kv_lm_eval.engine.reading import Attention
@@ -31,29 +31,20 @@ class Chunk:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PromptMethod:
+class PromptMethod(Pluggable):
     """A method's fields are its parameters."""
 
-    name: ClassVar[str]
-    version: ClassVar[int] = 1  # raise it with any fix that changes results
     query_aware: ClassVar[bool] = False
     default_model: ClassVar[str] = DEFAULT_MODEL
-
-    def __post_init__(self) -> None:
-        convert_fields(self)
-
-    @classmethod
-    def shown_name(cls) -> str:
-        return vars(cls).get("name") or cls.__name__
 
     @property
     def parameters(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def describe(self) -> dict[str, Any]:
-        kind: Any = type(self)
-        source = source_digest(kind, PromptMethod)
-        return {"method": self.shown_name(), "method_version": self.version, "source": source, **self.parameters}
+        """All that decides the method's results."""
+        described = {"method": self.shown_name(), "method_version": self.version, "source": None}
+        return described | self.parameters | self.users_identity()
 
     def name_parts(self) -> list[str]:
         """What follows the method in a file's name."""

@@ -9,7 +9,14 @@ from dataclasses import asdict
 from pathlib import Path
 
 from kv_lm_eval.errors import IncompleteError, UsageError
-from kv_lm_eval.suites.options import Command, add_report_options, installed_commands
+from kv_lm_eval.suites.options import (
+    Command,
+    add_loading_options,
+    add_report_options,
+    engine_choices,
+    installed_commands,
+    model_source,
+)
 
 
 def methods(parser: argparse.ArgumentParser) -> None:
@@ -62,17 +69,13 @@ def selftest(parser: argparse.ArgumentParser) -> None:
     """Check each path that the engine takes on this machine against plain PyTorch, and time it briefly."""
 
     def run(options: argparse.Namespace) -> None:
-        import torch
+        from kv_lm_eval.suites.selftest import run_selftest
 
-        from kv_lm_eval.engine.loading import default_device
-        from kv_lm_eval.suites.device_checks import Sizes
-        from kv_lm_eval.suites.selftest import Selftest
-
-        test = Selftest(torch.device(default_device()), "auto", None, Sizes())
-        test.run(None, None)
-        if test.failures:
+        source = None if options.model is None else model_source(options)
+        if run_selftest(source, options.device, options.dtype, **engine_choices(options)):
             raise IncompleteError("The self-test failed. Please report it, with all that it printed.")
 
+    add_loading_options(parser, default_model="small random ones, so that nothing is downloaded")
     parser.set_defaults(run=run)
 
 

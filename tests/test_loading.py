@@ -360,6 +360,11 @@ def test_a_window_that_spans_all_positions_is_full_attention():
         for each in (model, windowless)
     )
     assert ours == expected
+    ours, expected = (
+        Engine(each).score([Request(tokens(8), tokens(100))], ["streaming:budget=20:online=true:rerotate=true"])
+        for each in (model, windowless)
+    )
+    assert ours == expected  # the sinks stay in sight, however old they grow
     longer = Engine(model, max_length=128)
     assert longer.anatomy.layers[0].window == 64
     assert_runs_as(longer, model, tokens(100))

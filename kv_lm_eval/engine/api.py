@@ -40,10 +40,10 @@ Settings = Sequence[Setting | str]
 class Engine:
     """Runs many requests under many settings. Every method returns results as [request][setting].
 
-    `model` is a hub id, a folder, or a loaded model, which is left as it was found; `device` and `dtype` apply only
-    when the engine loads it. `max_length` replaces the position limit in the model's config. Batches are sized from
-    free memory, unless `max_rows` or `max_cache_bytes` caps them. `one_batch` runs each call as a single batch, for
-    timing, whether it fits or not. `fuse` compiles the layers; by default a GPU does once a job is long enough.
+    `model` is a hub id, a folder, a `Source`, or a loaded model, which is left as it was found; `device` and `dtype`
+    apply only when the engine loads it. `max_length` replaces the model's position limit. Batches are sized from free
+    memory, unless `max_rows` or `max_cache_bytes` caps them. `one_batch` runs each call as a single batch, for timing,
+    whether it fits or not. `fuse` compiles the layers; by default a GPU does for a long job (see `expect`).
     """
 
     def __init__(
@@ -76,6 +76,8 @@ class Engine:
         self.graphs = self._graphs()
         with refusing_by_name(model):
             self._check()
+        if one_batch:  # a timing must not depend on how much else the run holds
+            fuse = bool(fuse)
         self.fusion = Fusion(model, self.anatomy, fuse, on_triton=self.backend.name == "triton")
 
     def expect(self, tokens: int) -> None:
@@ -198,7 +200,8 @@ class Engine:
         )
         if self._one_batch:
             limits = limits.without_batch_limits()
-        routed = RoutedModel(model, len(anatomy.layers), None, anatomy.plain_head, anatomy.recurrence)
+        full = frozenset(index for index, layer in enumerate(anatomy.layers) if layer.window is None)
+        routed = RoutedModel(model, len(anatomy.layers), None, anatomy.plain_head, anatomy.recurrence, full)
         with self._inference(), using_attention(model, IMPLEMENTATION), overriding(self._linears):
             yield Runtime(routed, anatomy, self.backend, limits, self.tokenizer, self.graphs)
 

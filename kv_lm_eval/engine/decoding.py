@@ -23,6 +23,7 @@ from kv_lm_eval.errors import NonFiniteLogitsError
 from kv_lm_eval.methods.palu import Palu
 
 _NOT_FINITE = -1  # recorded in place of a token
+_DECISIVE = 1e6  # a logit this far ahead wins every draw
 _GRAPH_FROM_STEPS = 8  # a capture costs about three plain steps
 Generations = Iterator[tuple[int, Fork, Generation | Paused]]
 Begun = dict[Cell, list[int]]  # what paused rows had generated
@@ -56,8 +57,7 @@ class _Cohort:
         """Has rows that were paused choose their earlier tokens again."""
         for place, row in enumerate(self.rows):
             if self.steps < len(row.begun):
-                logits[place] = -torch.inf
-                logits[place, row.begun[self.steps]] = 0
+                logits[place, row.begun[self.steps]] += _DECISIVE
 
     def drop_finished(self, free: bool) -> None:
         places = [place for place, row in enumerate(self.rows) if not row.finished]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
 from typing import Any, NamedTuple
@@ -111,6 +111,7 @@ class RoutedModel:
     anchor: int | None = None  # a position added to every pass, to make LongRoPE choose its long frequencies
     plain_head: bool = False
     recurrence: Recurrence = field(default_factory=Recurrence)
+    full_layers: frozenset[int] = frozenset()  # any window that these name spans all positions, and is dropped
 
     @cached_property
     def device(self) -> torch.device:
@@ -131,7 +132,12 @@ class RoutedModel:
         return self._forward(*anchored, without_anchor, runs)[:-1]
 
     def _forward(self, tokens: Tensor, positions: Tensor, attend: Attend, runs: Sequence[Runs] | None) -> Tensor:
-        before = _current_pass.set((count(), attend))
+        def without_idle_window(layer: int, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:
+            return attend(
+                layer, q, k, v, replace(rule, window=None) if rule.window and layer in self.full_layers else rule
+            )
+
+        before = _current_pass.set((count(), without_idle_window))
         try:
             with self.recurrence.mixing(runs):
                 output = self.model(input_ids=tokens[None], position_ids=positions[None].long(), use_cache=False)

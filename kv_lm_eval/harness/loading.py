@@ -132,11 +132,8 @@ class LoadedLM(HFLM):
                 **choices,
             )
         except UnsupportedModelError as error:
-            self._leave_to_hf(error)
+            if self.setting != DENSE:
+                raise
+            logger.warning("%s method=dense runs it through lm-eval's own hf code.", error)
+            self.max_batch_size = self.max_batch_size or 64
             return None
-
-    def _leave_to_hf(self, error: UnsupportedModelError) -> None:
-        if self.setting != DENSE:
-            raise error
-        logger.warning("%s method=dense runs it through lm-eval's own hf code.", error)
-        self.engine, self.max_batch_size = None, self.max_batch_size or 64

@@ -19,7 +19,7 @@ from kv_lm_eval.chat import may_reason, reasoning_skip, reply_ends, thinking_swi
 from kv_lm_eval.engine import Generation, Request, Score
 from kv_lm_eval.engine.fingerprint import model_identity
 from kv_lm_eval.engine.requests import common_prefix, tokenize
-from kv_lm_eval.errors import TooLargeError, UnfitDocumentsError, UnsupportedModelError, UsageError
+from kv_lm_eval.errors import TooLargeError, UnfitDocumentsError, UsageError
 from kv_lm_eval.harness.arguments import checked_prefix_ratio
 from kv_lm_eval.harness.loading import LoadedLM
 from kv_lm_eval.harness.response_cache import use_own_table
@@ -41,7 +41,7 @@ def run_pending(run: Callable[..., Any], pending: Sequence[Pending], settings: A
         return run([each.request for each in pending], settings, **options)
     except TooLargeError as error:
         names = ("{}, document {}".format(*pending[index].origin) for index in error.requests)
-        raise UnfitDocumentsError(str(TooLargeError(error.requests, names))) from None
+        raise UnfitDocumentsError(str(error.named(names))) from None
 
 
 class KVCompressedLM(LoadedLM):
@@ -153,14 +153,8 @@ class KVCompressedLM(LoadedLM):
         return Request(tokens[:split], tokens[split:], scored_context=split - len(context), repeat=own_draws)
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        if self.engine is not None:
-            try:
-                return self._generate_groups(requests, disable_tqdm)
-            except UnsupportedModelError as error:
-                self._leave_to_hf(error)
-        return super().generate_until(requests, disable_tqdm)
-
-    def _generate_groups(self, requests: list[Instance], disable_tqdm: bool) -> list[str]:
+        if self.engine is None:
+            return super().generate_until(requests, disable_tqdm)
         groups = defaultdict(list)
         for index, request in enumerate(requests):
             groups[json.dumps(request.args[1], sort_keys=True, default=str)].append(index)

@@ -127,6 +127,9 @@ class Sweep:
         done = store["result"]
         return tuple(place for place, record in enumerate(self.records) if result_key(job.request, record) not in done)
 
+    def tokens_left(self, store: Store) -> int:
+        return sum(len(job) for job in self.jobs if self._missing(store, job))
+
     def unanswered(self, store: Store) -> int:
         keys = {result_key(job.request, record) for job in self.jobs for record in self.records}
         return len(keys - store["result"].keys() - store["failure"].keys())
@@ -170,7 +173,7 @@ class Sweep:
                         self._call(scorer, call, missing, bar)
                     except TooLargeError as error:  # the run goes on, and ends as incomplete
                         names = (f"{call[index].task.name}, sample {call[index].number}" for index in error.requests)
-                        logger.error("%s", TooLargeError(error.requests, names))
+                        logger.error("%s", error.named(names))
         scorer.wait()
         processes.wait()
 

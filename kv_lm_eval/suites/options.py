@@ -73,10 +73,10 @@ class _Merge(argparse.Action):
         setattr(options, self.dest, merged(getattr(options, self.dest) or {}, entries))
 
 
-def add_model_option(parser: argparse.ArgumentParser) -> None:
+def add_model_option(parser: argparse.ArgumentParser, default_model: str = DEFAULT_MODEL) -> None:
     """--model, and the options of its `Source`."""
     add = parser.add_argument_group("model").add_argument
-    add("--model", "--model_name", help=f"a hub id or a folder (default: {DEFAULT_MODEL})")
+    add("--model", "--model_name", help=f"a hub id or a folder (default: {default_model})")
     add("--revision", help="a branch, tag or commit on the hub")
     add(
         "--config",
@@ -116,8 +116,9 @@ def add_engine_options(parser: argparse.ArgumentParser) -> None:
     add("--fuse", type=str.lower, choices=fuse, default="auto", help="compile the layers; auto does for long GPU jobs")
 
 
-def add_loading_options(parser: argparse.ArgumentParser) -> None:
-    add_model_option(parser)
+def add_loading_options(parser: argparse.ArgumentParser, default_model: str = DEFAULT_MODEL) -> None:
+    """`default_model` is for the help."""
+    add_model_option(parser, default_model)
     add_engine_options(parser)
 
 

@@ -12,6 +12,8 @@ import torch
 from transformers import AutoConfig
 
 from kv_lm_eval.engine import Engine
+from kv_lm_eval.engine.loading.models import chosen_device, load_model
+from kv_lm_eval.source import Source
 from kv_lm_eval.suites.device_checks import CHECKS, FUSED_CHECKS, Check, Sizes, Trial, batch_effect
 from kv_lm_eval.suites.speed_jobs import JOBS, random_model, shape_of_7b, shape_of_135m
 
@@ -60,21 +62,8 @@ class Selftest:
     """Prints each line as it is found, so that a crash leaves a report too."""
 
     def __init__(self, device: torch.device, backend: str, fuse: bool | None, sizes: Sizes) -> None:
-        self.device, self.backend, self.sizes = device, backend, sizes
-        self.fuse = fuse
+        self.device, self.backend, self.fuse, self.sizes = device, backend, fuse, sizes
         self.failures = 0
-
-    def run(self, given: Any | None, dtype: torch.dtype | None) -> None:
-        """On the `given` model, or else on random ones in each dtype."""
-        start = time.perf_counter()
-        print(*_describe_machine(self.device), sep="\n", flush=True)
-        dtypes = [dtype] if dtype else _dtypes(self.device)
-        if given is None:
-            self.check_random_models(dtypes)
-        else:
-            self.check(given, given.name_or_path, fused=True)
-        self.attempt("timing", partial(self.time_jobs, given, dtypes[0]))
-        print(f"\n{self.failures} checks failed, in {time.perf_counter() - start:.0f} s.", flush=True)
 
     def attempt(self, title: str, work: Callable[[], None]) -> None:
         try:
@@ -139,3 +128,20 @@ class Selftest:
             print(f"  {title:<14}{prompts} of {len(whole.lengths)} prompts: {speed}", flush=True)
         mean, most = batch_effect(Trial(engine, self.sizes))
         print(f"  A batch moves a token's log-probability by {mean:.1e} on average, and at most {most:.1e}.")
+
+
+def run_selftest(source: Source | None, device: str | None, dtype: str | None, backend: str, fuse: bool | None) -> int:
+    """On that model, or else on random ones in each dtype. Returns how many checks failed."""
+    start = time.perf_counter()
+    place = torch.device(chosen_device(None if device == "auto" else device))
+    print(*_describe_machine(place), sep="\n", flush=True)
+    test, model = Selftest(place, backend, fuse, Sizes()), None
+    dtypes = _dtypes(place) if dtype in (None, "auto") else [getattr(torch, str(dtype))]
+    if source is None:
+        test.check_random_models(dtypes)
+    else:
+        model = load_model(source, device, dtype)
+        test.check(model, source.name, fused=True)
+    test.attempt("timing", partial(test.time_jobs, model, dtypes[0]))
+    print(f"\n{test.failures} checks failed, in {time.perf_counter() - start:.0f} s.", flush=True)
+    return test.failures

@@ -98,6 +98,10 @@ class Workspace:
         if dry_run:
             print(as_terminal(Table([row for sweep in self.sweeps for row in sweep.outline(self.store)])))
             return
+        own_tokens = sum(sweep.tokens_left(self.store) for sweep in self.sweeps) // Processes.launched().count
+        for sweep in self.sweeps:
+            if sweep.engine is not None and own_tokens:
+                sweep.engine.expect(own_tokens)
         with Scorer(self.store) as scorer:
             for sweep in self.sweeps:
                 sweep.run(scorer)

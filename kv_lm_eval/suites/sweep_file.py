@@ -99,7 +99,7 @@ def _parse(
 ) -> argparse.Namespace:
     """A suite's options: the command line's over its own, and its own over the file's."""
     commands, parser = shared.installed_commands(), _SuiteParser(allow_abbrev=False)
-    suites = sorted(commands.keys() - {"run", "inspect", "train-lst", "calibrate", "delta-k", "check", "selftest"})
+    suites = sorted(commands.keys() - {"run", "inspect", "train-lst", "calibrate", "delta-k", "check"})
     [suite] = shared.chosen_names("suite", [str(entry["suite"])], suites)
     commands[suite](parser)
     flags, own = parser.flags(), {key: value for key, value in entry.items() if key != "suite"}

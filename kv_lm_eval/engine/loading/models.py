@@ -27,6 +27,12 @@ def default_device() -> str:
     return f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}" if "LOCAL_RANK" in os.environ else "cuda"
 
 
+def chosen_device(device: str | None) -> str:
+    if device and device.startswith("cuda") and not torch.cuda.is_available():
+        raise UsageError(f"The device is {device}, and PyTorch finds no GPU.")
+    return device if device and device != "cuda" else default_device()
+
+
 def default_dtype(device: str) -> str:
     """Most CPUs emulate 16-bit arithmetic, several times slower than float32. A GPU gets the checkpoint's own."""
     on_cpu = device == "cpu" or (device.startswith(("cuda", "auto")) and not torch.cuda.is_available())
@@ -44,9 +50,7 @@ def language_model_class(config: Any, adapter: Adapter | None) -> Any:
 def load_model(source: SourceLike, device: str | None, dtype: str | torch.dtype | None, kind: Any = None) -> Any:
     """The device `auto` spreads the model over all devices. `kind` is an auto class, by default a language model's."""
     source = Source.of(source)
-    if device and device.startswith("cuda") and not torch.cuda.is_available():
-        raise UsageError(f"The device is {device}, and PyTorch finds no GPU.")
-    device = device if device and device != "cuda" else default_device()
+    device = chosen_device(device)
     config = load_config(source)
     if config.is_encoder_decoder and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UnsupportedModelError(f"Cannot compress {source.name} ({config.model_type}): it is an encoder-decoder.")

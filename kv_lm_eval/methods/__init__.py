@@ -1,8 +1,9 @@
 """Compression methods. Each is one file in this folder, found by the registry."""
 
-from kv_lm_eval.methods.base import Compressor, Entries, Layer, Method, ModelFacts
+from kv_lm_eval.methods.base import Compressor, Entries, Layer, Method
 from kv_lm_eval.methods.budget import Budget
 from kv_lm_eval.methods.eviction import Eviction
+from kv_lm_eval.methods.facts import ModelFacts
 from kv_lm_eval.methods.registry import method_class, registered_methods
 from kv_lm_eval.methods.setting import DENSE, Setting
 

@@ -1,6 +1,5 @@
 """What a method sees, what it returns, and the classes that methods extend."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +7,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods.budget import Budget
+from kv_lm_eval.methods.facts import ModelFacts
 from kv_lm_eval.methods.lazy import Tensor
 from kv_lm_eval.methods.rotation import Rotation
 from kv_lm_eval.plugins import Pluggable
@@ -26,17 +26,6 @@ class Entries:
     indices: Tensor  # as keys without d: which of the layer's n entries each one stands for
     lengths: Tensor | None = None  # (batch, KV heads), where heads share the layer's budget unevenly
     bias: Tensor | None = None  # as indices, in float32: added to each entry's attention logit
-
-
-@dataclass(frozen=True)
-class ModelFacts:
-    name: str
-    signature: tuple[float, ...]  # a few weights from all over the model
-
-    def matches(self, signature: Sequence[float]) -> bool:
-        """Another dtype's rounding is allowed for."""
-        same_shape = len(signature) == len(self.signature)
-        return same_shape and math.dist(signature, self.signature) <= 0.005 * math.hypot(*signature)
 
 
 def _absent(*_: object) -> Tensor:

@@ -14,7 +14,8 @@ from typing import Any, ClassVar, Self
 from safetensors import SafetensorError, safe_open
 
 from kv_lm_eval.errors import UsageError
-from kv_lm_eval.methods.base import Method, ModelFacts
+from kv_lm_eval.methods.base import Method
+from kv_lm_eval.methods.facts import ModelFacts
 from kv_lm_eval.methods.lazy import Tensor, torch
 
 FORMAT = 1

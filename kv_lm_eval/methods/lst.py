@@ -2,9 +2,10 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Self
 
-from kv_lm_eval.methods.base import Entries, Layer, ModelFacts
+from kv_lm_eval.methods.base import Entries, Layer
 from kv_lm_eval.methods.budget import Budget
 from kv_lm_eval.methods.checkpoints import Learned
+from kv_lm_eval.methods.facts import ModelFacts
 from kv_lm_eval.methods.lazy import torch
 from kv_lm_eval.methods.mean import Mean
 from kv_lm_eval.methods.runs import merge_runs

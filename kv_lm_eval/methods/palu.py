@@ -3,8 +3,9 @@ from functools import lru_cache
 from typing import Annotated, Self
 
 from kv_lm_eval.errors import UsageError
-from kv_lm_eval.methods.base import Entries, Layer, ModelFacts
+from kv_lm_eval.methods.base import Entries, Layer
 from kv_lm_eval.methods.checkpoints import Learned
+from kv_lm_eval.methods.facts import ModelFacts
 from kv_lm_eval.methods.lazy import Tensor, torch
 from kv_lm_eval.methods.recoding import EXACT_BYTES, Recoded, Recoder
 from kv_lm_eval.validation import Bound

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from kv_lm_eval.errors import UsageError, unknown_name
-from kv_lm_eval.methods.base import SIZES, Compressor, Method, ModelFacts
+from kv_lm_eval.methods.base import SIZES, Compressor, Method
 from kv_lm_eval.methods.budget import Budget, exact
 from kv_lm_eval.methods.dense import Dense
+from kv_lm_eval.methods.facts import ModelFacts
 from kv_lm_eval.methods.recoding import Recoder
 from kv_lm_eval.methods.registry import method_class, registered_methods
 from kv_lm_eval.plugins import spelling, split_parameters

@@ -1,19 +1,27 @@
-"""Reading users' rows, and writing files that are never seen half-written."""
+"""Reading users' text and JSON, and writing files that are never seen half-written."""
 
+import bz2
 import codecs
+import gzip
 import hashlib
+import io
 import json
+import lzma
 import math
 import re
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 from kv_lm_eval.errors import IncompleteError, MissingDataError, UsageError
+from kv_lm_eval.runs.cells import Cell, cell_value
 from kv_lm_eval.sizes import LIMITS, check_size
 
+Readable = Path | zipfile.Path
 Row = dict[str, Any]
 Schema = Mapping[str, Any]  # field -> a type, a union of types, or list[type]
 _CANONICAL, _READABLE = json.JSONEncoder(sort_keys=True, default=str), json.JSONEncoder(ensure_ascii=False)
@@ -33,21 +41,57 @@ def encodable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def _decoded(content: bytes, where: str) -> str:
+def decoded(content: bytes, where: str, encoding: str = "utf-8-sig") -> str:
     try:
-        return content.decode("utf-8-sig")
+        return content.decode(encoding)
     except UnicodeDecodeError as error:
         line = ", line {}".format(content.count(b"\n", 0, error.start) + 1) * (b"\n" in content.strip())
         raise UsageError(f"{where}{line} is not UTF-8. Save the file as UTF-8.") from None
 
 
-def _whole(path: Path) -> bytes:
-    check_size("bytes in a file that is read whole", path.stat().st_size, path)
-    return path.read_bytes()
+def _open_zstandard(file: IO[bytes]) -> IO[bytes]:
+    import pyarrow
+
+    return io.BufferedReader(pyarrow.CompressedInputStream(file, "zstd"))
+
+
+COMPRESSIONS: dict[str, Callable[[IO[bytes]], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstandard,
+}
+
+
+@contextmanager
+def opened(path: Readable) -> Iterator[IO[bytes]]:
+    """The file's bytes, decompressed as they are read if its name says so."""
+    decompress = COMPRESSIONS.get(path.suffix.lower())
+    with path.open("rb") as file:
+        if decompress is None:
+            yield file
+            return
+        try:
+            with decompress(file) as content:
+                yield content
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            raise UsageError(f"{path} is damaged, or not a {path.suffix} file: {error}") from None
+
+
+def read_whole(path: Readable) -> bytes:
+    limit = "bytes in a file that is read whole"
+    if isinstance(path, Path):
+        check_size(limit, path.stat().st_size, path)
+    content = io.BytesIO()
+    with opened(path) as file:
+        while block := file.read(2**24):
+            content.write(block)
+            check_size(limit, content.tell(), path)
+    return content.getvalue()
 
 
 def read_text(path: Path) -> str:
-    return re.sub("\r\n?", "\n", _decoded(_whole(path), str(path)))
+    return re.sub("\r\n?", "\n", decoded(read_whole(path), str(path)))
 
 
 def read_prose(path: Path) -> str:
@@ -56,13 +100,13 @@ def read_prose(path: Path) -> str:
 
 
 def read_json(path: Path, schema: Schema | None = None) -> Any:
-    value = parse_json(_whole(path), str(path))
+    value = parse_json(read_whole(path), str(path))
     return value if schema is None else checked_row(value, schema, str(path))
 
 
 def parse_json(content: bytes, where: str) -> Any:
     try:
-        return json.loads(_decoded(content, where))
+        return json.loads(decoded(content, where))
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}" if b"\n" in content.strip() else f"column {error.pos + 1}"
         raise UsageError(f"{where} is not valid JSON: {error.msg} ({place}).") from None
@@ -71,17 +115,24 @@ def parse_json(content: bytes, where: str) -> Any:
 
 
 def checked_row(row: Any, schema: Schema, where: str) -> Row:
+    """The row, in which CSV cells have the schema's types."""
     if not isinstance(row, dict):
         raise UsageError(f"{where} should be a JSON object.")
     for name, kind in schema.items():
         value = row.get(name)
+        if isinstance(value, Cell):
+            try:
+                value = cell_value(value, kind)
+            except ValueError as error:
+                raise UsageError(f"{where}: field {name!r} {error}.") from None
+            row = row | {name: value}
         if getattr(kind, "__origin__", None) is list:
             fits = isinstance(value, list) and bool(value) and all(isinstance(item, kind.__args__) for item in value)
         else:
             fits = isinstance(value, kind) and not (isinstance(value, float) and not math.isfinite(value))
         if not fits:
             wanted = kind.__name__ if isinstance(kind, type) else kind
-            problem = f"should be {wanted}, not {json.dumps(value)[:40]}" if name in row else "is missing"
+            problem = f"should be {wanted}, not {json.dumps(value, default=repr)[:40]}" if name in row else "is missing"
             raise UsageError(f"{where}: field {name!r} {problem}.")
     return row
 

@@ -3,13 +3,13 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import permutations
-from pathlib import PurePath
 from statistics import fmean
 from typing import Any
 
 from kv_lm_eval.reasoning import answer_of
 from kv_lm_eval.runs.benchmark import Benchmark, Reference, SampleId, load_benchmark
 from kv_lm_eval.runs.files import digest, file_name
+from kv_lm_eval.runs.naming import described_model, named_plans
 from kv_lm_eval.runs.store import Store
 
 BASELINES = ("dense", "original")
@@ -90,17 +90,6 @@ def _outcome_by_first_rules(output: Any, cache: Mapping[str, Any] | None, thinki
     return Outcome(output, cache)
 
 
-def _agree(plan: Mapping[str, Any], others: Iterable[Mapping[str, Any]]) -> bool:
-    """Plans of one task agree when they differ only in how many samples they took."""
-    rivals = (other["samples"] for other in others if other["task"] == plan["task"])
-    pairs = (pair for samples in rivals for pair in zip(plan["samples"], samples, strict=False))
-    return all(_whole_sample(ours) == _whole_sample(theirs) for ours, theirs in pairs)
-
-
-def _whole_sample(sample: Mapping[str, Any]) -> tuple[str, Reference]:
-    return sample.get("original", sample["request"]), sample["reference"]
-
-
 def _longest(plans: Sequence[Mapping[str, Any]]) -> dict[str, Mapping[str, Any]]:
     """Each task's plan with the most samples, the latest of them. Tasks keep their order."""
     by_length = sorted(plans, key=lambda plan: (len(plan["samples"]), "compression" not in plan))
@@ -109,33 +98,13 @@ def _longest(plans: Sequence[Mapping[str, Any]]) -> dict[str, Mapping[str, Any]]
 
 def load_studies(store: Store, only: Collection[str] | None = None) -> list[Study]:
     """All that the store holds, or with `only`, what those plans asked for. Names are the same either way."""
-    groups: list[dict[str, Any]] = []
-    runs: dict[str, dict[str, Any]] = {}
     store.refresh()  # every process must see the same order, since the first to come gets the plain name
-    for key, plan in sorted(store["plan"].items(), key=lambda item: item[1]["created"]):
-        runs.setdefault(plan["run"], {})[key] = plan
-    for run in runs.values():
-        identity = next(iter(run.values()))["study"]
-        same = (group for group in groups if next(iter(group.values()))["study"] == identity)
-        group = next((each for each in same if all(_agree(plan, each.values()) for plan in run.values())), None)
-        if group is None:
-            groups.append(group := {})
-        group.update(run)
-
-    studies, taken, looks = [], set(), set()
-    for group in groups:
-        first_key, identity = next(iter(group)), next(iter(group.values()))["study"]
-        short = file_name(PurePath(identity["model"]["name"]).name)
-        name, protocol = (identity["benchmark"], short.lower()), {**identity["protocol"], **identity["departures"]}
-        mark = first_key[:6] if identity["departures"] or name in taken else ""
-        look = digest(name, protocol)
-        if look in looks:  # the same name and protocol, with other weights, precision or data
-            protocol["variant"] = mark
-        looks.add(look)
-        taken |= set() if mark else {name}
+    studies = []
+    for named in named_plans(store["plan"]):
+        group = named.plans
         plans = list(group.values()) if only is None else [group[key] for key in only if key in group]
         if plans:
-            studies.append(_join(store, plans, short, mark, protocol, _compressions(group.values())))
+            studies.append(_join(store, plans, named.model, named.mark, named.protocol, _compressions(group.values())))
     return studies
 
 
@@ -170,7 +139,7 @@ def _join(
         scoring=identity["scoring"],
         references={task: [sample["reference"] for sample in plan["samples"]] for task, plan in longest.items()},
         provenance={
-            "model": identity["model"],
+            "model": described_model(plans[0]),
             "versions": list({digest(plan["versions"]): plan["versions"] for plan in plans}.values()),
             "tasks": {task: _task_provenance(plan) for task, plan in longest.items()},
         },

@@ -17,9 +17,8 @@ from kv_lm_eval.suites import device_checks, selftest
 from kv_lm_eval.suites.speed_jobs import Job
 
 SIZES = device_checks.Sizes(contexts=(90, 60), long_context=120, tail=9)
-NOT_NEEDED = (
-    "accelerate datasets jieba lm_eval loky matplotlib nltk openpyxl peft psutil pyarrow rouge tabulate tenacity"
-)
+NOT_NEEDED = "accelerate datasets jieba lm_eval loky matplotlib nltk openpyxl peft psutil pyarrow requests rouge"
+NOT_NEEDED += " sentencepiece tabulate tenacity"
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ SUITES = {
     "perplexity": f"{CUT} --dataset {PROSE} --seq_length 64",
     "zeroshot": f"{CUT} --tasks letters --include_path tasks",
     "summarize": f"{CUT} --data_dir . --dataset cnn_dailymail --max_new_tokens 2 --timed_samples 0",
-    "fixed-size": f"--limit 1 --data_dir {PROSE.parent} --max_tokens 40 --fix_kv_sizes 24 --keep_ratios 0.5 --skip_layers none",
+    "fixed-size": f"--limit 1 --data_dir {PROSE.parent} --max_tokens 40 --fix_kv_sizes 24 --skip_layers none",
 }
 
 

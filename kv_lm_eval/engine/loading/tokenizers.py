@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
-from sentencepiece import SentencePieceProcessor
 from transformers import AutoTokenizer, LlamaTokenizer, TokenizersBackend
 from transformers.integrations.mistral import convert_tekken_tokenizer
 
@@ -80,6 +79,8 @@ def _is_faithful(tokenizer: Any) -> bool:
 
 def _lost_leading_space(tokenizer: Any, file: Path) -> bool:
     """SentencePiece may put a space before a text. transformers 5.17 forgets it for some model types."""
+    from sentencepiece import SentencePieceProcessor
+
     try:
         first, *_ = SentencePieceProcessor(str(file)).encode(_SAMPLE_TEXT, out_type=str)
     except RuntimeError:  # tiktoken's files have the same name

@@ -19,10 +19,11 @@ from kv_lm_eval.prompt import CompressorFactory, CompressorModel, PromptBudget, 
 from kv_lm_eval.prompt.base import Chunked, Scorer
 from kv_lm_eval.runs.files import Row, checked_folder, digest
 from kv_lm_eval.runs.processes import Processes
+from kv_lm_eval.runs.rows import read_rows
 from kv_lm_eval.suites.options import engine_choices, model_source
 from longbench.compressed_file import CompressedFile, short_name, source_fields, text_fields, with_texts
 from longbench.prompting import question_of
-from longbench.sources import Source, find_sources, first_rows, read_rows
+from longbench.sources import Source, find_sources, first_rows
 from longbench.suite import Suite
 
 _CHARACTERS_PER_TOKEN, _PASSES_PER_BATCH = 4, 8
@@ -55,7 +56,7 @@ class _Data:
         saved, _ = file.index()
         if saved.keys() <= self.rows.keys():
             return self.keys, self.limited
-        every = [(digest(row), _id_of(row)) for _, row in read_rows(self.suite, self.source)]
+        every = [(digest(row), _id_of(row)) for _, row in read_rows(self.source, self.suite.row_schema)]
         keys, ids = [key for key, _ in every], {each for _, each in every} - {None}
         if any(_id_of(row) not in ids for row in file.rows(saved[key] for key in saved.keys() - set(keys))):
             raise UsageError(f"{file.path} was made from other data than {self.source}. Give another --save_dir.")

@@ -2,13 +2,14 @@
 
 import logging
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 from kv_lm_eval.errors import MissingDataError, UsageError
-from kv_lm_eval.runs.files import Row, checked_row, find_data, read_json, read_jsonl
+from kv_lm_eval.runs.files import Row
+from kv_lm_eval.runs.rows import find_rows, read_rows
 from kv_lm_eval.suites.options import chosen_names
 from longbench.suite import Suite
 
@@ -21,7 +22,7 @@ def find_source(suite: Suite, task: str, data_dir: Path | None) -> Source | None
     if data_dir is None:
         return suite.download(names[0])
     with suppress(MissingDataError):
-        return find_data(data_dir, names, task)
+        return find_rows(data_dir, names, task)
     archive = data_dir / "data.zip"
     return zipfile.Path(archive, f"data/{names[0]}") if zipfile.is_zipfile(archive) else None
 
@@ -53,22 +54,9 @@ def find_sources(suite: Suite, given: Sequence[str] | None, data_dir: Path | Non
     return found
 
 
-def read_rows(suite: Suite, source: Source, limit: int | None = None) -> Iterator[tuple[str, Row]]:
-    if isinstance(source, Path) and source.suffix == ".json":
-        rows = read_json(source)
-        if not isinstance(rows, list):
-            raise UsageError(f"{source} should hold a list of rows.")
-        for number, row in enumerate(rows[:limit], 1):
-            where = f"{source}, row {number}"
-            yield where, checked_row(row, suite.row_schema, where)
-    else:
-        with source.open("rb") as lines:
-            yield from islice(read_jsonl(lines, suite.row_schema, source), limit)
-
-
 def first_rows(suite: Suite, source: Source, limit: int | None) -> tuple[list[tuple[str, Row]], bool]:
     """The rows, and whether the limit left any out."""
-    rows = list(read_rows(suite, source, limit and limit + 1))
+    rows = list(islice(read_rows(source, suite.row_schema), limit and limit + 1))
     if not rows:
         raise UsageError(f"{source} has no rows.")
     return rows[:limit], bool(limit and len(rows) > limit)

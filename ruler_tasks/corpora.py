@@ -1,16 +1,17 @@
 """The texts and word lists that RULER's tasks draw on. Each is loaded when a task first needs it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
 
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.runs.downloads import download_dataset_file, download_url
 from kv_lm_eval.runs.essays import Prose, load_essays
-from kv_lm_eval.runs.files import find_data, read_json
+from kv_lm_eval.runs.files import COMPRESSIONS, Row, checked_row, find_data, read_json
+from kv_lm_eval.runs.rows import find_rows, read_rows
 
 # The addresses in NVIDIA's download scripts.
 SQUAD_URL = "https://rajpurkar.github.io/SQuAD-explorer/dataset/dev-v2.0.json"
@@ -40,9 +41,25 @@ class QuestionSet:
     official_size: bool
 
 
-def _squad(content: Any) -> QuestionSet:
+def _squad_articles(path: Path) -> Iterator[Row]:
+    """From the official file, its articles as rows, or the hub's layout of a row per question."""
+    by_title: dict[str, list[Row]] = {}
+    for where, row in read_rows(path, {}):
+        if "data" in row:
+            yield from row["data"]
+        elif "paragraphs" in row:
+            yield checked_row(row, {"paragraphs": list[dict]}, where)
+        else:
+            row = checked_row(row, {"title": str, "context": str, "question": str, "answers": dict}, where)
+            answers = [{"text": text} for text in row["answers"]["text"]]
+            question = {"question": row["question"], "answers": answers, "is_impossible": not answers}
+            by_title.setdefault(row["title"], []).append({"context": row["context"], "qas": [question]})
+    yield from ({"paragraphs": paragraphs} for paragraphs in by_title.values())
+
+
+def _squad(path: Path) -> QuestionSet:
     questions, documents = [], set()
-    for article in content["data"]:
+    for article in _squad_articles(path):
         paragraphs = list(dict.fromkeys(paragraph["context"] for paragraph in article["paragraphs"]))
         documents.update(paragraphs)
         for paragraph in article["paragraphs"]:
@@ -52,14 +69,27 @@ def _squad(content: Any) -> QuestionSet:
     return QuestionSet(questions, sorted(documents), len(questions) == 5928)
 
 
-def _hotpot(content: Any) -> QuestionSet:
-    questions = [
-        Question(row["question"], [row["answer"]], [f"{title}\n{''.join(lines)}" for title, lines in row["context"]])
-        for row in content
-    ]
+def _hotpot(path: Path) -> QuestionSet:
+    questions = []
+    for _, row in read_rows(path, {"question": str, "answer": str, "context": list | dict}):
+        context = row["context"]
+        if isinstance(context, dict):  # the hub's layout; the official one has pairs
+            context = zip(context["title"], context["sentences"], strict=True)
+        documents = [f"{title}\n{''.join(sentences)}" for title, sentences in context]
+        questions.append(Question(row["question"], [row["answer"]], documents))
     return QuestionSet(
         questions, sorted({text for each in questions for text in each.documents}), len(questions) == 7405
     )
+
+
+@contextmanager
+def _official_layout(path: Path, title: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"Could not read {title}: {error}") from None
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise UsageError(f"{path} is not in the official layout of {title} ({error!r}).") from None
 
 
 class Corpora:
@@ -69,28 +99,29 @@ class Corpora:
         self.data_dir, self.splitter = data_dir, splitter
         self.sentences = cache(self._sentences)
 
-    def _load(self, title: str, names: Sequence[str], download: Callable[[], Path], parse: Callable[[Any], Any]) -> Any:
-        path = download() if self.data_dir is None else find_data(self.data_dir, names, title)
-        content = read_json(path)
-        try:
-            return parse(content)
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise UsageError(f"{path} is not in the official layout of {title} ({error!r}).") from None
+    def _questions(
+        self, title: str, names: Sequence[str], download: Callable[[], Path], read: Callable[[Path], QuestionSet]
+    ) -> QuestionSet:
+        path = download() if self.data_dir is None else find_rows(self.data_dir, names, title)
+        with _official_layout(path, title):
+            return read(path)
 
     @cached_property
     def squad(self) -> QuestionSet:
         names = "squad.json", "*dev-v2.0.json"
-        return self._load("SQuAD v2.0 dev", names, lambda: download_url(SQUAD_URL), _squad)
+        return self._questions("SQuAD v2.0 dev", names, lambda: download_url(SQUAD_URL), _squad)
 
     @cached_property
     def hotpot(self) -> QuestionSet:
         names = "hotpotqa.json", HOTPOT_COPY[1]
-        return self._load("HotpotQA dev distractor", names, lambda: download_dataset_file(*HOTPOT_COPY), _hotpot)
+        return self._questions("HotpotQA dev distractor", names, lambda: download_dataset_file(*HOTPOT_COPY), _hotpot)
 
     @cached_property
     def many_words(self) -> list[str]:
-        title, names = "RULER's long word list", ["english_words.json"]
-        return self._load(title, names, lambda: download_url(WORDS_URL), lambda words: sorted(set(words.values())))
+        title, names = "RULER's long word list", [f"english_words.json{suffix}" for suffix in ("", *COMPRESSIONS)]
+        path = download_url(WORDS_URL) if self.data_dir is None else find_data(self.data_dir, names, title)
+        with _official_layout(path, title):
+            return sorted(set(read_json(path).values()))
 
     @cached_property
     def essays(self) -> Prose:

@@ -21,7 +21,8 @@ from kv_lm_eval.cli import main
 from kv_lm_eval.engine import api
 from kv_lm_eval.errors import NonFiniteLogitsError, UsageError
 from kv_lm_eval.runs.essays import load_essays
-from kv_lm_eval.runs.files import read_json, read_jsonl, read_text
+from kv_lm_eval.runs.files import read_json, read_text
+from kv_lm_eval.runs.rows import read_rows
 from kv_lm_eval.runs.store import Store
 from kv_lm_eval.sizes import LIMITS
 from kv_lm_eval.suites.contract import byte_tokenizer, tokens
@@ -150,8 +151,8 @@ def test_a_job_past_the_limits_is_refused_before_a_model_loads(arguments, cause,
 def test_files_past_the_limits_or_nested_without_end_are_refused(tmp_path, monkeypatch):
     monkeypatch.setitem(LIMITS, "bytes in a row", 50)
     write_rows(path := tmp_path / "rows.jsonl", [{}, {"text": "x" * 99}])
-    with path.open("rb") as lines, pytest.raises(UsageError, match="line 2 is past the limit"):
-        list(read_jsonl(lines, {}, path))
+    with pytest.raises(UsageError, match="line 2 is past the limit"):
+        list(read_rows(path, {}))
     path.write_text("[" * 10**5)
     with pytest.raises(UsageError, match="nested too deeply"):
         read_json(path)
@@ -178,8 +179,8 @@ def test_prose_is_the_same_however_it_was_saved(saved, tmp_path):
 
 def test_a_number_that_is_not_finite_is_named(tmp_path):
     write_rows(path := tmp_path / "rows.jsonl", [{"length": 1}, {"length": float("nan")}])
-    with path.open("rb") as lines, pytest.raises(UsageError, match="line 2: field 'length'"):
-        list(read_jsonl(lines, {"length": int | float}, path))
+    with pytest.raises(UsageError, match="line 2: field 'length'"):
+        list(read_rows(path, {"length": int | float}))
 
 
 VALUES = st.recursive(st.none() | st.integers() | st.text(), lambda inner: st.lists(inner, max_size=3), max_leaves=5)

@@ -152,3 +152,59 @@ def test_the_official_name_comes_first_and_two_others_are_ambiguous(tmp_path):
     with pytest.raises(UsageError, match="could be"):
         found()
     assert save(tmp_path / "qasper.jsonl", ROWS) == found()
+
+
+def test_perplexity_is_the_same_in_every_format(folder, tmp_path):
+    paragraphs = PROSE.read_text().split("\n\n")[:2]
+    (prose := tmp_path / "rows.txt.gz").write_bytes(gzip.compress("\n\n".join(paragraphs).encode()))
+    rows = [{"id": number, "text": text} for number, text in enumerate(paragraphs)]
+    paths = [save(tmp_path / f"rows{suffix}", rows) for suffix in (*PLAIN, ".json.gz")]
+    assert all(list(documents(str(path), None)) == paragraphs for path in paths)
+    scores = set()
+    for number, path in enumerate([prose, tmp_path / "rows.csv"]):
+        options = f"--dataset={path}", f"--output_dir={tmp_path / str(number)}", "--seq_length=64", "--limit=2"
+        kv_eval("perplexity", f"--model={folder}", "--methods=dense", *options)
+        scores |= {row["perplexity"]["score"] for row in table(tmp_path / str(number), "perplexity").values()}
+    assert len(scores) == 1
+
+
+@pytest.mark.parametrize("suffix", [".json.gz", ".csv", ".parquet"])
+def test_every_data_folder_takes_every_format(suffix, tmp_path):
+    texts = [{"text": "One, two."}, {"text": "007"}]
+    for name in ("validation", "pg19", "PaulGrahamEssays"):
+        save(tmp_path / f"{name}{suffix}", texts)
+    assert list(documents("c4", tmp_path)) == list(documents("pg19", tmp_path)) == ["One, two.", "007"]
+    assert load_essays(tmp_path) == Prose("One, two. 007", f"PaulGrahamEssays{suffix}", substitute=False)
+
+    save(tmp_path / f"xsum{suffix}", [{"document": "NA", "summary": "2024-01-02", "id": 1}])
+    assert list(dataset_rows("xsum", tmp_path)) == [{"document": "NA", "summary": "2024-01-02"}]
+
+    choice = {"id": "a", "context": "c", "input": "q", "answer": ["y"], "options": ["w", "x", "y", "z"]}
+    for suite, task, rows in [(LONGBENCH, "trec", longbench_rows(2)), (INFINITEBENCH, "code_debug", [choice])]:
+        save(tmp_path / f"{task}{suffix}", rows)
+        [source] = find_sources(suite, [task], tmp_path).values()
+        assert [row for _, row in first_rows(suite, source, None)[0]] == rows
+
+    samples = [{"input": "Find 007.", "outputs": ["007"], "length": 9}]
+    save(tmp_path / "128" / "vt" / f"validation{suffix}", samples)
+    assert [list(each.rows) for each in read_samples(tmp_path, None)] == [samples]
+
+
+@pytest.mark.parametrize("suffix", [".jsonl.gz", ".csv", ".parquet"])
+def test_rulers_questions_in_the_hubs_layout(suffix, tmp_path):
+    asked = {"question": "Who?", "answers": [{"text": "007"}], "is_impossible": False}
+    impossible = {"question": "Why?", "answers": [], "is_impossible": True}
+    paragraphs = [{"context": "It was 007.", "qas": [asked]}, {"context": "Nobody knows.", "qas": [impossible]}]
+    save(tmp_path / "official" / "squad.jsonl", [{"data": [{"paragraphs": paragraphs}]}])
+    hotpot = {"question": "Who?", "answer": "007", "context": [["A", ["One.", " Two."]]]}
+    save(tmp_path / "official" / "hotpotqa.json", [hotpot])
+    squad = [
+        {"title": "T", "context": "It was 007.", "question": "Who?", "answers": {"text": ["007"]}},
+        {"title": "T", "context": "Nobody knows.", "question": "Why?", "answers": {"text": []}},
+    ]
+    save(tmp_path / "hub" / f"squad{suffix}", squad)
+    context = {"title": ["A"], "sentences": [["One.", " Two."]]}
+    save(tmp_path / "hub" / f"hotpotqa{suffix}", [hotpot | {"context": context}])
+    official, hub = Corpora(tmp_path / "official"), Corpora(tmp_path / "hub")
+    assert (hub.squad, hub.hotpot) == (official.squad, official.hotpot)
+    assert (len(hub.squad.documents), hub.hotpot.documents) == (2, ["A\nOne. Two."])

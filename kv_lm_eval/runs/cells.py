@@ -1,4 +1,4 @@
-"""A CSV cell has no type of its own. It stays text unless its field must be a number or a list."""
+"""A CSV cell has no type of its own. It stays text unless its field must be a number, a list or an object."""
 
 import ast
 import json

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from kv_lm_eval.errors import MissingDataError, UsageError
 from kv_lm_eval.runs.downloads import fetching
-from kv_lm_eval.runs.files import find_data, read_json, read_prose
+from kv_lm_eval.runs.files import read_prose
+from kv_lm_eval.runs.rows import find_rows, read_texts, rows_stem
 
 OFFICIAL_FILE = "PaulGrahamEssays.json"  # what RULER's download script writes
 HUB_COPY = "baber/paul_graham_essays"  # the copy that lm-eval's RULER tasks use
@@ -21,7 +22,7 @@ class Prose:
 
 
 def load_essays(place: Path | None) -> Prose:
-    """From the hub, a folder, or one text file."""
+    """From the hub, a folder, or one file of text or rows. Rows are joined as the hub's are."""
     if place is None:
         from datasets import load_dataset
 
@@ -30,10 +31,9 @@ def load_essays(place: Path | None) -> Prose:
     path = place
     if place.is_dir():
         with suppress(MissingDataError):
-            path = find_data(place, [OFFICIAL_FILE], "the essays")
-    if path.suffix.lower() == ".json" and path.is_file():
-        row = read_json(path, {"text": str})
-        prose = Prose(row["text"], path.name, substitute=path.name != OFFICIAL_FILE)
+            path = find_rows(place, [OFFICIAL_FILE], "the essays")
+    if path.is_file() and (stem := rows_stem(path)):
+        prose = Prose(" ".join(read_texts(path)), path.name, substitute=stem != Path(OFFICIAL_FILE).stem)
     else:
         paths = [path] if path.is_file() else sorted(path.glob("essays/[!.]*.txt")) or sorted(path.glob("[!.]*.txt"))
         label = ", ".join(each.name for each in paths[:2]) + f" and {len(paths) - 2} more" * bool(paths[2:])

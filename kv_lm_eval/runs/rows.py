@@ -79,6 +79,11 @@ def read_rows(path: Readable, schema: Schema) -> Iterator[tuple[str, Row]]:
         yield where, checked_row(row, schema, where)
 
 
+def read_texts(path: Readable) -> Iterator[str]:
+    """The field `text` of each row."""
+    return (row["text"] for _, row in read_rows(path, {"text": str}))
+
+
 def _lines(file: IO[bytes], path: Readable) -> Iterator[tuple[str, bytes]]:
     """Bytes split only at newlines, where text would split at U+2028 too."""
     for number, line in enumerate(iter(lambda: file.readline(LIMITS["bytes in a row"] + 1), b""), 1):

@@ -13,8 +13,9 @@ from kv_lm_eval.chat import configured_ends
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.runs.benchmark import Benchmark, Column, Columns, Protocol, Reference, task_column
 from kv_lm_eval.runs.downloads import hub_rows, longbench_file
-from kv_lm_eval.runs.files import Row, digest, encodable, find_data, read_jsonl, write_text
+from kv_lm_eval.runs.files import Row, digest, encodable, write_text
 from kv_lm_eval.runs.prompts import Keep, Prompt, Task, Text
+from kv_lm_eval.runs.rows import FORMATS, find_rows, read_rows
 from kv_lm_eval.suites import options as shared
 from kv_lm_eval.validation import NonNegativeInt, PositiveInt
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from kv_lm_eval.runs.statistics import Summary
 
 ROUGES = {"ROUGE-1": "rouge1", "ROUGE-2": "rouge2", "ROUGE-L": "rougeL", "ROUGE-Lsum": "rougeLsum"}
+DATA_DIR_HELP = f"a folder with a file named as the data set, in {FORMATS} (default: the Hugging Face hub)"
 _SUMMARIES, _TIMING = "summaries", "timing"
 
 
@@ -51,12 +53,13 @@ def dataset_rows(name: str, data_dir: Path | None) -> Iterator[Row]:
     dataset = DATASETS[name]
     if data_dir is None and name != "gov_report":
         repository, part = ("EdinburghNLP/xsum", {}) if name == "xsum" else ("abisee/cnn_dailymail", {"name": "3.0.0"})
-        yield from hub_rows(repository, split="test", **part)
+        for row in hub_rows(repository, split="test", **part):
+            yield {field: row[field] for field in (dataset.text, dataset.summary)}
         return
-    path = longbench_file(f"{name}.jsonl") if data_dir is None else find_data(data_dir, [f"{name}.jsonl"], name)
+    path = longbench_file(f"{name}.jsonl") if data_dir is None else find_rows(data_dir, [f"{name}.jsonl"], name)
     schema = {dataset.text: str, dataset.summary: list[str] if name == "gov_report" else str}
-    with path.open("rb") as lines:
-        yield from (row for _, row in read_jsonl(lines, schema, path))
+    for _, row in read_rows(path, schema):
+        yield {field: row[field] for field in schema}
 
 
 def summary_prompt(dataset: Dataset, row: Row, tokenizer: Any, length: int, question_seen: bool) -> Prompt:
@@ -175,7 +178,7 @@ def command(parser: argparse.ArgumentParser) -> None:
     shared.add_sweep_options(parser, output_dir="results/summarize")
     shared.add_generation_options(parser)
     add("--dataset", type=str.lower, choices=DATASETS, default="cnn_dailymail")
-    add("--data_dir", type=Path, help="a folder with <dataset>.jsonl (default: the Hugging Face hub)")
+    add("--data_dir", type=Path, help=DATA_DIR_HELP)
     add("--num_samples", type=shared.typed(PositiveInt), default=100, help="default: 100")
     add("--timed_samples", type=shared.typed(NonNegativeInt), default=2, help="run again alone, for speed (default: 2)")
     add("--max_new_tokens", type=shared.typed(PositiveInt), help="default: 64, and 512 for gov_report")

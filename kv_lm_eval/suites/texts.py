@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from kv_lm_eval.errors import UsageError
+from kv_lm_eval.errors import MissingDataError, UsageError
 from kv_lm_eval.runs.downloads import hub_rows
-from kv_lm_eval.runs.files import find_data, read_jsonl, read_prose, read_text
+from kv_lm_eval.runs.files import COMPRESSIONS, find_data, read_prose, read_text
+from kv_lm_eval.runs.rows import find_rows, read_texts, rows_stem
 
 DATASETS = ("wikitext2", "c4", "pg19")
 _HUB: dict[str, tuple[str, dict[str, Any]]] = {
@@ -34,15 +36,16 @@ def books(data_dir: Path | None) -> Iterator[str]:
     if data_dir is None:
         return _from_hub("pg19")
     paths = sorted(data_dir.glob("pg19/[!.]*.txt")) or sorted(data_dir.glob("[!.]*.txt"))
-    if not paths:
-        raise UsageError(f"{data_dir} holds no .txt books.")
-    return (without_gutenberg_frame(read_text(path)) for path in paths)
+    if paths:
+        return (without_gutenberg_frame(read_text(path)) for path in paths)
+    with suppress(MissingDataError):
+        return map(without_gutenberg_frame, read_texts(find_rows(data_dir, ["pg19.jsonl"], "PG-19")))
+    raise UsageError(f"{data_dir} holds no .txt books, and no pg19.jsonl.")
 
 
 def from_file(path: Path) -> Iterator[str]:
-    if path.suffix.lower() in (".jsonl", ".json"):
-        with path.open("rb") as lines:
-            yield from (row["text"] for _, row in read_jsonl(lines, {"text": str}, path))
+    if rows_stem(path):
+        yield from read_texts(path)
     else:
         yield read_prose(path)
 
@@ -59,7 +62,8 @@ def documents(dataset: str, data_dir: Path | None) -> Iterable[str]:
     if name == "pg19":
         return books(data_dir)
     if name == "c4":
-        return from_file(find_data(data_dir, ["c4/validation.jsonl", "validation.jsonl"], "C4"))
+        return from_file(find_rows(data_dir, ["c4/validation.jsonl", "validation.jsonl"], "C4"))
+    names = [f"wiki.test.raw{suffix}" for suffix in ("", *COMPRESSIONS)]
     # The hub has a row per line, and an empty row for a blank one.
-    lines = re.findall(r".*\n|.+", read_text(find_data(data_dir, ["wiki.test.raw"], "WikiText-2")))
+    lines = re.findall(r".*\n|.+", read_text(find_data(data_dir, names, "WikiText-2")))
     return [line if line.strip() else "" for line in lines]

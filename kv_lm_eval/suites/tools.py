@@ -7,14 +7,17 @@ from typing import TYPE_CHECKING
 
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.runs.files import digest, write_bytes
+from kv_lm_eval.runs.rows import FORMATS
 from kv_lm_eval.suites import options as shared
-from kv_lm_eval.suites.summarize import DATASETS
+from kv_lm_eval.suites.summarize import DATA_DIR_HELP, DATASETS
 from kv_lm_eval.validation import NonNegativeInt, PositiveInt
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from kv_lm_eval.engine import Engine
+
+_TEXT_HELP = f"a text file, or {FORMATS} with a text field"
 
 
 def _file(text: str) -> Path:
@@ -85,9 +88,7 @@ def calibrate(parser: argparse.ArgumentParser) -> None:
     add, count = parser.add_argument, shared.typed(PositiveInt)
     shared.add_loading_options(parser)
     add("--method", type=str.lower, choices=["kvquant", "palu"], required=True)
-    add(
-        "--dataset", type=_file, help="a text file, or JSON Lines with a text field (default: WikiText-2's train split)"
-    )
+    add("--dataset", type=_file, help=f"{_TEXT_HELP} (default: WikiText-2's train split)")
     add("--seq_length", type=count, default=2048, help="default: 2048")
     add("--num_samples", type=count, help="windows of text, at most (default: 16 for kvquant, 256 for palu)")
     add("--output_file", type=Path, help="default: where the method looks for this model's checkpoint")
@@ -99,7 +100,7 @@ def train_lst(parser: argparse.ArgumentParser) -> None:
     add, count = parser.add_argument, shared.typed(PositiveInt)
     shared.add_loading_options(parser)
     shared.add_seed_option(parser, 0)
-    add("--dataset", type=_file, help="a text file, or JSON Lines with a text field (default: BookSum, from the hub)")
+    add("--dataset", type=_file, help=f"{_TEXT_HELP} (default: BookSum, from the hub)")
     add("--ratio", type=shared.typed(float), default=4.0, help="default: 4")
     add("--steps", type=count, default=2000, help="default: 2000")
     add("--batch_size", type=count, default=4, help="default: 4")
@@ -120,7 +121,7 @@ def delta_k(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     shared.add_loading_options(parser)
     add("--dataset", type=str.lower, choices=DATASETS, default="xsum", help="its first prompt is used (default: xsum)")
-    add("--data_dir", type=Path, help="a folder with <dataset>.jsonl (default: the Hugging Face hub)")
+    add("--data_dir", type=Path, help=DATA_DIR_HELP)
     add("--layers", type=shared.listed(NonNegativeInt), help="default: the middle one")
     add("--heads", type=shared.listed(NonNegativeInt), help="query heads (default: all)")
     add("--steps", type=shared.typed(PositiveInt), default=60, help="of greedy decoding (default: 60)")

@@ -130,7 +130,12 @@ class InfiniteBench(Suite):
     tasks = {name: TaskSpec(templates.INFINITEBENCH[name], new, chat=False) for name, (new, _) in _TASKS.items()}  # noqa: RUF012
     repository = "xinrongzhang2022/InfiniteBench"
     max_length = 128 * 1024
-    row_schema: ClassVar[Schema] = {"context": str, "input": str, "answer": list | str | int | float}
+    row_schema: ClassVar[Schema] = {
+        "context": str,
+        "input": str,
+        "answer": list | str | int | float,
+        "options": list | None,
+    }
     prediction_folder = "pred_infinitebench"
     prediction_schema: ClassVar[Schema] = {"prediction": str, "ground_truth": list | str | int | float}
     prediction_field = "prediction"

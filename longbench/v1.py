@@ -68,7 +68,13 @@ class LongBench(Suite):
     name = "longbench"
     tasks = _specs(list(TASKS))
     repository = "THUDM/LongBench"
-    row_schema: ClassVar[Schema] = {"input": str, "context": str, "answers": list[str | int]}
+    row_schema: ClassVar[Schema] = {
+        "input": str,
+        "context": str,
+        "answers": list[str | int],
+        "all_classes": list | None,
+        "length": int | float | None,
+    }
     prediction_folder = "pred"
     prediction_schema: ClassVar[Schema] = {"pred": str, "answers": list[str | int]}
 

@@ -7,8 +7,9 @@ from typing import Any
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.report.plots import Point, draw_lines, panels
 from kv_lm_eval.report.tables import printable
-from kv_lm_eval.runs.files import file_name, read_jsonl
+from kv_lm_eval.runs.files import file_name
 from kv_lm_eval.runs.predictions import PredictionFolder
+from kv_lm_eval.runs.rows import read_rows
 from kv_lm_eval.runs.statistics import Summary
 from kv_lm_eval.runs.study import Experiment
 from longbench.v1 import MULTI, SINGLE
@@ -107,19 +108,18 @@ def predictions(summaries: Sequence[Summary], folders: Sequence[PredictionFolder
             for task, path in by_name[study.benchmark.name, experiment.name].files.items():
                 print(printable(f"\n{experiment.name}: {task}"))
                 outcomes = [(at, each) for (own, at), each in experiment.outcomes.items() if own == task]
-                with path.open("rb") as lines:
-                    for (at, outcome), (_, row) in zip(outcomes, read_jsonl(lines, {}, path), strict=True):
-                        listed = {
-                            "id": next((row[name] for name in ("_id", "id") if row.get(name) is not None), at),
-                            "question": row.get("input", row.get("question")),
-                            "prediction": outcome.output,
-                            "answers": row.get("answers", row.get("ground_truth", row.get("answer"))),
-                            "score": round(100 * outcome.score, 2),
-                        }
-                        print(
-                            "\n".join(f"  {name:11}{value!r}" for name, value in listed.items() if value is not None),
-                            end="\n\n",
-                        )
+                for (at, outcome), (_, row) in zip(outcomes, read_rows(path, {}), strict=True):
+                    listed = {
+                        "id": next((row[name] for name in ("_id", "id") if row.get(name) is not None), at),
+                        "question": row.get("input", row.get("question")),
+                        "prediction": outcome.output,
+                        "answers": row.get("answers", row.get("ground_truth", row.get("answer"))),
+                        "score": round(100 * outcome.score, 2),
+                    }
+                    print(
+                        "\n".join(f"  {name:11}{value!r}" for name, value in listed.items() if value is not None),
+                        end="\n\n",
+                    )
 
 
 VIEWS = {"different_ratio": different_ratio, "different_compressor": different_compressor, "pred": predictions}

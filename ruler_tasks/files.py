@@ -6,8 +6,9 @@ from itertools import islice
 from pathlib import Path
 
 from kv_lm_eval.errors import UsageError
-from kv_lm_eval.runs.files import Row, checked_row, read_json, read_jsonl, write_json, write_jsonl
+from kv_lm_eval.runs.files import Row, checked_row, read_json, write_json, write_jsonl
 from kv_lm_eval.runs.predictions import PredictionFolder
+from kv_lm_eval.runs.rows import find_rows, read_rows, rows_stem
 from ruler_tasks.generators import GENERATORS
 from ruler_tasks.scoring import RULER, task_name
 
@@ -40,11 +41,12 @@ def _length_folder(folder: Path) -> Path | None:
 
 def read_samples(root: Path, limit: int | None) -> list[TaskRows]:
     def rows(path: Path) -> Iterable[Row]:
-        with path.open("rb") as lines:
-            yield from (row for _, row in islice(read_jsonl(lines, _SCHEMA, path), limit))
+        yield from (row for _, row in islice(read_rows(path, _SCHEMA), limit))
 
     found: dict[tuple[str, int], TaskRows] = {}
-    for path in sorted(path for task in GENERATORS for path in root.glob(f"**/{task}/{_SAMPLES}")):
+    files = (path for task in GENERATORS for path in root.glob(f"**/{task}/validation.*"))
+    for task_folder in sorted({path.parent for path in files if rows_stem(path) == "validation"}):
+        path = find_rows(task_folder, [_SAMPLES], task_folder.name)
         longest = max((row["length"] for row in rows(path)), default=None)  # this also checks every row
         if longest is None:
             raise UsageError(f"{path} has no rows.")

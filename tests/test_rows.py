@@ -14,10 +14,19 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from running import PROSE, kv_eval, longbench_rows, table
 
 from kv_lm_eval.errors import MissingDataError, UsageError
+from kv_lm_eval.runs.essays import Prose, load_essays
 from kv_lm_eval.runs.rows import find_rows, read_rows
 from kv_lm_eval.sizes import LIMITS
+from kv_lm_eval.suites.summarize import dataset_rows
+from kv_lm_eval.suites.texts import documents
+from longbench.infinite import INFINITEBENCH
+from longbench.sources import find_sources, first_rows
+from longbench.v1 import LONGBENCH
+from ruler_tasks.corpora import Corpora
+from ruler_tasks.files import read_samples
 
 COMPRESSORS = {
     ".gz": gzip.compress,

@@ -1,7 +1,6 @@
 """Reading users' text and JSON, and writing files that are never seen half-written."""
 
 import bz2
-import codecs
 import gzip
 import hashlib
 import io
@@ -19,7 +18,7 @@ from typing import IO, Any
 
 from kv_lm_eval.errors import IncompleteError, MissingDataError, UsageError
 from kv_lm_eval.runs.cells import Cell, cell_value
-from kv_lm_eval.sizes import LIMITS, check_size
+from kv_lm_eval.sizes import check_size
 
 Readable = Path | zipfile.Path
 Row = dict[str, Any]
@@ -135,14 +134,6 @@ def checked_row(row: Any, schema: Schema, where: str) -> Row:
             problem = f"should be {wanted}, not {json.dumps(value, default=repr)[:40]}" if name in row else "is missing"
             raise UsageError(f"{where}: field {name!r} {problem}.")
     return row
-
-
-def read_jsonl(file: IO[bytes], schema: Schema, name: object) -> Iterator[tuple[str, Row]]:
-    """Yields ("file, line n", row). Bytes split only at newlines, where text would split at U+2028 too."""
-    for number, line in enumerate(iter(lambda: file.readline(LIMITS["bytes in a row"] + 1), b""), 1):
-        if line.removeprefix(codecs.BOM_UTF8).strip():
-            check_size("bytes in a row", len(line), where := f"{name}, line {number}")
-            yield where, checked_row(parse_json(line, where), schema, where)
 
 
 def find_data(folder: Path, patterns: Sequence[str], title: str) -> Path:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.runs.benchmark import Benchmark, Reference, SampleId
-from kv_lm_eval.runs.files import Row, Schema, digest, read_json, read_jsonl, write_jsonl
+from kv_lm_eval.runs.files import Row, Schema, digest, read_json, write_jsonl
+from kv_lm_eval.runs.rows import read_rows
 from kv_lm_eval.runs.study import Experiment, Outcome, Study, in_table_order, outcome_of
 
 if TYPE_CHECKING:
@@ -93,8 +94,7 @@ class PredictionFolder:
         """A study of one experiment. Without details that match the files, only the folder's name is known."""
         found = {}
         for task, path in self.files.items():
-            with path.open("rb") as lines:
-                rows = list(read_jsonl(lines, self.benchmark.prediction_schema, path))
+            rows = list(read_rows(path, self.benchmark.prediction_schema))
             if rows:
                 outputs = [row[self.benchmark.prediction_field] for _, row in rows]
                 found[task] = outputs, self.benchmark.references(task, rows, predicted=True)

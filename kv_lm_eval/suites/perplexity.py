@@ -15,6 +15,7 @@ from kv_lm_eval.errors import UsageError
 from kv_lm_eval.runs.benchmark import Benchmark, Columns, Protocol, Reference, task_column
 from kv_lm_eval.runs.files import digest, encodable
 from kv_lm_eval.runs.prompts import Keep, Prompt, Task
+from kv_lm_eval.runs.rows import FORMATS
 from kv_lm_eval.suites import options as shared
 from kv_lm_eval.suites.texts import DATASETS, documents
 from kv_lm_eval.validation import Bound, PositiveInt
@@ -140,7 +141,7 @@ def command(parser: argparse.ArgumentParser) -> None:
     """Measure perplexity, bits per byte and the divergence from dense on running text."""
     add = parser.add_argument
     shared.add_sweep_options(parser, output_dir="results/perplexity")
-    add("--dataset", default="wikitext2", help=f"{', '.join(DATASETS)}, a text file, or JSON Lines with a text field")
+    add("--dataset", default="wikitext2", help=f"{', '.join(DATASETS)}, a text file, or {FORMATS} with a text field")
     add("--data_dir", type=Path, help="a folder with the data set (default: the Hugging Face hub)")
     add("--protocol", choices=["prefix", "streaming"], default="prefix", help="streaming cuts after every token")
     add("--seq_length", type=shared.typed(Annotated[int, Bound(lambda n: n > 1, "at least 2")]), default=1024)

@@ -21,7 +21,7 @@ from kv_lm_eval.cli import main
 from kv_lm_eval.engine import api
 from kv_lm_eval.errors import NonFiniteLogitsError, UsageError
 from kv_lm_eval.runs.essays import load_essays
-from kv_lm_eval.runs.files import read_json, read_text
+from kv_lm_eval.runs.files import read_json, read_text, replacing, write_text
 from kv_lm_eval.runs.rows import read_rows
 from kv_lm_eval.runs.store import Store
 from kv_lm_eval.sizes import LIMITS
@@ -75,6 +75,31 @@ def test_a_workbook_that_is_open_elsewhere_stays_whole(command, tmp_path, capsys
     )
     kv_eval("report", tmp_path)
     assert workbook.read_bytes() != before
+
+
+def test_a_killed_writers_file_is_tidied_and_no_other(tmp_path):
+    program = """
+import pathlib, sys
+from kv_lm_eval.runs.files import replacing
+with replacing(pathlib.Path(sys.argv[1])) as temporary:
+    temporary.write_text("half")
+    print(temporary, flush=True)
+    input()
+"""
+    users = {"notes.tmp", ".kv-eval-notes.tmp", ".kv-eval-notes.lock", f".{'a' * 32}.tmp"}
+    for name in users:
+        (tmp_path / name).touch()
+    arguments = [sys.executable, "-c", program, tmp_path / "table.csv"]
+    with subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as writer:
+        half = Path(writer.stdout.readline().strip())
+        write_text(tmp_path / "table.csv", "whole")
+        assert half.read_text() == "half"
+        writer.kill()
+    with replacing(tmp_path / "outer.csv") as temporary:
+        temporary.write_text("outer")
+        write_text(tmp_path / "inner.csv", "inner")
+    assert {path.name for path in tmp_path.iterdir()} == users | {"table.csv", "outer.csv", "inner.csv"}
+    assert (tmp_path / "table.csv").read_text() == "whole"
 
 
 def test_a_sample_that_does_not_fit_is_named_and_the_rest_are_reported(command, llama, tmp_path, capsys, monkeypatch):

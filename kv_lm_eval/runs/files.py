@@ -8,7 +8,6 @@ import json
 import lzma
 import math
 import re
-import uuid
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,6 +17,7 @@ from typing import IO, Any
 
 from kv_lm_eval.errors import IncompleteError, MissingDataError, UsageError
 from kv_lm_eval.runs.cells import Cell, cell_value
+from kv_lm_eval.runs.temporaries import temporary_in
 from kv_lm_eval.sizes import check_size
 
 Readable = Path | zipfile.Path
@@ -178,13 +178,9 @@ def _writing(path: Path) -> Iterator[None]:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary path that takes the place of `path` once it is written."""
-    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    with _writing(path):
-        try:
-            yield temporary
-            temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
+    with _writing(path), temporary_in(path.parent) as temporary:
+        yield temporary
+        temporary.replace(path)
 
 
 def _write_pieces(path: Path, pieces: Iterable[str]) -> None:

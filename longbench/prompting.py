@@ -16,6 +16,7 @@ from longbench.suite import Suite
 from longbench.wrappers import Wrapper
 
 _SHORTEST = 32  # tokens of prompt, below which a task does not fit the model
+_LONG_ANSWER = 2048  # new tokens; to make room for more would cost a prompt much of its text
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,8 @@ class Prompting:
     def _fit(self, task: str, text: Text, max_length: int, new_tokens: int) -> Prompt:
         """The official scripts can overrun the model's positions after wrapping. Then we cut more of the middle."""
         tokenizer, limit = self.tokenizer, self.limit
+        official = self.suite.tasks[task].new_tokens
+        may_cut_more = official <= _LONG_ANSWER or new_tokens < official
         while max_length >= _SHORTEST:
             cut = text.without_middle(tokenizer, max_length)
             wrapped = self._wrapped(task, cut)
@@ -119,8 +122,10 @@ class Prompting:
             excess = len(prompt.tokens) + new_tokens - limit if limit else 0
             if excess <= 0:
                 return replace(prompt, truncated=cut is not text, text="" if self.backend == "engine" else wrapped.text)
+            if not may_cut_more:
+                break
             max_length = min(max_length, len(prompt.tokens)) - excess - 1
         raise UsageError(
-            f"{task} writes {new_tokens} new tokens, which leaves no room for a prompt in the model's {limit} "
+            f"{task} writes {new_tokens} new tokens, which leaves no room for its prompt in the model's {limit} "
             "positions. Leave it out of --tasks, or give --max_new_tokens."
         )

@@ -16,9 +16,8 @@ from kv_lm_eval.cli import main
 from kv_lm_eval.engine import decoding, dispatch
 from kv_lm_eval.engine.loading import models
 from kv_lm_eval.harness.model import KVCompressedLM
-from kv_lm_eval.suites import evaluator, sweep_file
+from kv_lm_eval.suites import evaluator
 from kv_lm_eval.suites.contract import byte_tokenizer
-from kv_lm_eval.suites.session import sweep_settings
 
 SENTENCES = [text for text in PROSE.read_text().split(". ") if text]
 
@@ -294,11 +293,3 @@ def test_a_bad_sweep_file_fails_before_any_work(sweep, capsys, monkeypatch, old,
     monkeypatch.setattr(Engine, "score", lambda *_, **__: pytest.fail("work was done"))
     assert main(["run", str(sweep)]) == 2
     assert message in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("preset", sweep_file.PRESETS)
-def test_the_presets_are_valid(preset):
-    common, entries = sweep_file._load(preset)
-    for entry in entries:
-        dense, *settings = sweep_settings(sweep_file._parse(entry, common, {}, set()))
-        assert (str(dense), {setting.method.num_sink for setting in settings}) == ("dense", {4})

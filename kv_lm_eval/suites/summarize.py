@@ -155,7 +155,10 @@ def _run(options: argparse.Namespace) -> None:
     from kv_lm_eval.suites.measuring import hardware
 
     engine, new_tokens = session.engine, options.max_new_tokens or dataset.new_tokens
-    length = min(dataset.prompt_tokens, (engine.anatomy.max_length or 2**30) - new_tokens)
+    positions = engine.anatomy.max_length or 2**30
+    length = options.max_length or min(dataset.prompt_tokens, positions - new_tokens)
+    if length + new_tokens > positions:
+        raise UsageError(f"--max_length {length} and {new_tokens} new tokens exceed the model's {positions} positions.")
     prompts = [summary_prompt(dataset, row, engine.tokenizer, length, options.question == "seen") for row in rows]
     source, generation = {"checksum": digest(rows), "prompt_tokens": length}, {"max_new_tokens": new_tokens}
     tasks = [Task(_SUMMARIES, prompts, generation, source)]
@@ -169,6 +172,8 @@ def _run(options: argparse.Namespace) -> None:
         tasks.append(Task(_TIMING, prompts[: options.timed_samples], conditions, work=time_alone))
     shown, departures = shared.question_protocol(options)
     departures = departures | (generation if options.max_new_tokens else {})
+    if options.max_length not in (None, dataset.prompt_tokens):
+        departures["max_length"] = options.max_length
     session.run(Protocol(SUMMARIZE, {"dataset": options.dataset, **shown}, departures, {}), tasks)
 
 
@@ -181,5 +186,7 @@ def command(parser: argparse.ArgumentParser) -> None:
     add("--data_dir", type=Path, help=DATA_DIR_HELP)
     add("--num_samples", type=shared.typed(PositiveInt), default=100, help="default: 100")
     add("--timed_samples", type=shared.typed(NonNegativeInt), default=2, help="run again alone, for speed (default: 2)")
+    lengths = ", ".join(f"{dataset.prompt_tokens} for {name}" for name, dataset in DATASETS.items())
+    add("--max_length", type=shared.typed(PositiveInt), help=f"tokens of input, at most (default: {lengths})")
     add("--max_new_tokens", type=shared.typed(PositiveInt), help="default: 64, and 512 for gov_report")
     parser.set_defaults(run=_run)

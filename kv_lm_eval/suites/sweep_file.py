@@ -2,9 +2,10 @@
 
 import argparse
 import json
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from kv_lm_eval.errors import UsageError, unknown_name
 from kv_lm_eval.runs.files import read_text
@@ -13,14 +14,19 @@ from kv_lm_eval.source import config_value, is_template, merged, parse_config
 from kv_lm_eval.suites import options as shared
 from kv_lm_eval.validation import converted
 
-PRESETS = ("minimum", "full")
+if TYPE_CHECKING:
+    from kv_lm_eval.engine import Engine
+
+PRESETS = ("minimum", "full", "simcalkv")
 _PATHS = ("chat_template", "data_dir", "haystack", "include_path", "lst_checkpoint", "output_dir", "output_file")
 _NAMES_OR_PATHS = ("model", "model_name", "dataset")
 _ONCE = (  # the same for all suites
     *("model", *shared.SOURCE_OPTIONS, "device", "dtype", "kernels", "fuse"),
     *("output_dir", "output_file", "tolerance"),
 )
-_OVERRIDES = (*_ONCE, "methods", "limit", "seed", "data_dir")
+_OVERRIDES = (*_ONCE, "methods", "limit", "seed", "data_dir", "lst_checkpoint")
+
+logger = logging.getLogger(__name__)
 
 
 class _SuiteParser(argparse.ArgumentParser):
@@ -111,8 +117,12 @@ def _parse(
     taken |= common.keys() & flags
     chosen: dict[str, tuple[str, Any]] = {}
     for key, value in [*common.items(), *own.items(), *overrides.items()]:
-        if key in flags:  # a ratio replaces a budget, and the reverse
-            chosen[flags[key].dest.replace("budgets", "ratios")] = key, value
+        if key not in flags:
+            continue
+        option = flags[key].dest.replace("budgets", "ratios")  # a ratio replaces a budget, and the reverse
+        if key == "data_dir" and option in chosen and chosen[option][0] != key:
+            continue  # niah also takes a data folder as its haystack, which is not to replace one that is named
+        chosen[option] = key, value
     arguments = []
     for key, value in chosen.values():
         if flags[key].nargs == 0:
@@ -122,12 +132,39 @@ def _parse(
     return parser.parse_args(arguments)
 
 
+def _methods_with_checkpoints(names: Sequence[str], engine: "Engine", lst_checkpoint: Path | None) -> list[str]:
+    """Those that can run on this model. For each of the others, it says why not, and how to make its checkpoint."""
+    from kv_lm_eval.methods import Setting
+
+    ready = []
+    for name in names:
+        try:
+            if not (name == "lst" and lst_checkpoint):  # one that the user names must fit, or the run stops
+                engine.resolve_settings([Setting.create(name, ratio=2)])
+            ready.append(name)
+        except UsageError as error:
+            logger.warning("Leaving out %s. %s", name, error)
+    return ready
+
+
+def _optional_methods(given: str | list[str]) -> list[str]:
+    from kv_lm_eval.methods import method_class
+    from kv_lm_eval.methods.checkpoints import Learned
+
+    names = [name.strip().lower() for name in (given.split(",") if isinstance(given, str) else given)]
+    for name in names:
+        if not issubclass(method_class(name), Learned):
+            raise UsageError(f"{name} needs no checkpoint. Give it in methods, not in methods_if_trained.")
+    return names
+
+
 def _run(options: argparse.Namespace) -> None:
     common, entries = _load(options.file)
     overrides = {key: value for key in _OVERRIDES if (value := getattr(options, key)) is not None}
     if "config" in overrides:
         overrides["config"] = json.dumps(merged(parse_config(str(common.get("config", "{}"))), overrides["config"]))
     common.setdefault("output_dir", Path("results", Path(options.file).stem))
+    optional = _optional_methods(common.pop("methods_if_trained", []))
     taken = set[str]()
     suites = []
     for number, entry in enumerate(entries, 1):
@@ -141,6 +178,12 @@ def _run(options: argparse.Namespace) -> None:
     from kv_lm_eval.suites.session import Workspace
 
     workspace = Workspace(suites[0], deferred=True)
+    if optional and options.methods is None:
+        checkpoint = overrides.get("lst_checkpoint", common.get("lst_checkpoint"))
+        trained = _methods_with_checkpoints(optional, workspace.engine, checkpoint)
+        for suite in suites:
+            if getattr(suite, "methods", None):
+                suite.methods = [*suite.methods, *trained]
     for suite in suites:  # this checks all data and lengths, and runs nothing yet
         suite.workspace = workspace
         suite.run(suite)
@@ -153,4 +196,7 @@ def command(parser: argparse.ArgumentParser) -> None:
     shared.add_run_options(parser, output_dir="results/<file>")
     parser.add_argument("--methods", type=shared.listed(), help="for every suite")
     parser.add_argument("--data_dir", type=Path, help="a folder with each suite's data, or a folder for each")
+    parser.add_argument(
+        "--lst_checkpoint", type=Path, help="default: where `kv-eval train-lst` saves one for the model"
+    )
     parser.set_defaults(run=_run, **dict.fromkeys(_OVERRIDES))

@@ -1,5 +1,6 @@
 # The minimum preset and more. It needs a model with at least 32,768 positions.
 methods: [snapkv, "pyramidkv:num_recent=32:pyramid_ratio=2", h2o, tova, streaming, mean]
+methods_if_trained: [lst]
 num_sink: 4
 suites:
   - suite: perplexity
@@ -21,10 +22,11 @@ suites:
   - suite: niah
     ratios: [4]
     context_lengths: [1024, 2048, 4096, 8192, 16384, 32768]
+    num_trials: 10
   - suite: ruler
     ratios: [4]
     context_lengths: [4096, 8192, 16384, 32768]
   - suite: efficiency
     ratios: [4]
-    context_lengths: [4096, 8192]
+    context_lengths: [2048, 4096, 8192, 16384, 32768]
     batch_sizes: [1, 4, 8, 16]

@@ -1,5 +1,6 @@
 # The least that a paper on cache compression reports.
 methods: [snapkv, "pyramidkv:num_recent=32:pyramid_ratio=2", h2o, tova, streaming, mean]
+methods_if_trained: [lst]
 num_sink: 4
 suites:
   - suite: perplexity

@@ -134,7 +134,7 @@ class InfiniteBench(Suite):
         "context": str,
         "input": str,
         "answer": list | str | int | float,
-        "options": list | None,
+        "options": list | str | None,  # so that a CSV cell becomes a list
     }
     prediction_folder = "pred_infinitebench"
     prediction_schema: ClassVar[Schema] = {"prediction": str, "ground_truth": list | str | int | float}

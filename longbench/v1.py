@@ -72,8 +72,7 @@ class LongBench(Suite):
         "input": str,
         "context": str,
         "answers": list[str | int],
-        "all_classes": list | None,
-        "length": int | float | None,
+        "all_classes": list | str | None,  # so that a CSV cell becomes a list
     }
     prediction_folder = "pred"
     prediction_schema: ClassVar[Schema] = {"pred": str, "answers": list[str | int]}

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from running import PROSE, kv_eval, longbench_rows, table
+from running import PROSE, kv_eval, table
 
 from kv_lm_eval.errors import MissingDataError, UsageError
 from kv_lm_eval.runs.essays import Prose, load_essays
@@ -113,6 +113,7 @@ HEADER = b'text,answers,length\n"two\nlines",["a"],1\n'
         ("a.csv", HEADER + b"b,['x' 'y'],1\n", "line 4: field 'answers' should be a list, written as"),
         ("a.csv", HEADER + b"b,x; y,1\n", "line 4: field 'answers' should be a list"),
         ("a.csv", HEADER + b'b,["a"],"1,234"\n', "line 4: field 'length' should be int"),
+        ("a.csv", HEADER + b'b,["a"],1.234\n', "line 4: field 'length' is 1.234, which may be 1234"),
         ("a.csv", HEADER + b'caf\xe9,["a"],1\n', "line 4 is not UTF-8"),
         ("a.csv", HEADER + HEADER, "line 4 repeats the header"),
         ("a.csv", b"text,text,answers,length\n", "two columns named 'text'"),
@@ -188,8 +189,9 @@ def test_every_data_folder_takes_every_format(suffix, tmp_path):
     save(tmp_path / f"xsum{suffix}", [{"document": "NA", "summary": "2024-01-02", "id": 1}])
     assert list(dataset_rows("xsum", tmp_path)) == [{"document": "NA", "summary": "2024-01-02"}]
 
+    trec = {"context": "c", "input": "q", "answers": ["007"], "all_classes": ["007", "NA"]}
     choice = {"id": "a", "context": "c", "input": "q", "answer": ["y"], "options": ["w", "x", "y", "z"]}
-    for suite, task, rows in [(LONGBENCH, "trec", longbench_rows(2)), (INFINITEBENCH, "code_debug", [choice])]:
+    for suite, task, rows in [(LONGBENCH, "trec", [trec]), (INFINITEBENCH, "code_debug", [choice])]:
         save(tmp_path / f"{task}{suffix}", rows)
         [source] = find_sources(suite, [task], tmp_path).values()
         assert [row for _, row in first_rows(suite, source, None)[0]] == rows

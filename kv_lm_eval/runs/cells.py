@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import warnings
 from contextlib import suppress
 from typing import Any, get_origin
@@ -37,6 +38,8 @@ def cell_value(cell: Cell, kind: Any) -> Any:
         return text
     if not bare:
         return None
+    if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", bare):
+        raise ValueError(f"is {bare}, which may be {bare.replace('.', '')}. Write that, or {bare}0 for the fraction")
     with suppress(ValueError, RecursionError):
         return json.loads(bare)
     return text

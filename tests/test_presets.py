@@ -1,7 +1,7 @@
 """The presets, what a sweep file makes of its options, and lengths that do not fit."""
 
 import pytest
-from running import PROSE, engine_calls, kv_eval, table, write_rows
+from running import PROSE, engine_calls, kv_eval, write_rows
 
 from kv_lm_eval.cli import main
 from kv_lm_eval.errors import UsageError
@@ -77,8 +77,7 @@ def test_summarize_takes_an_input_length(folder, tmp_path, capsys):
         kv_eval(*command, "--max_length=700")
     [([request], _, _)] = calls
     assert len(request.context) == 700
-    [name] = table(tmp_path, "summarize")
-    assert "700" in name  # so it is never compared with another length
+    assert "max_length=700" in capsys.readouterr().out
     assert main([*command, "--max_length=2047"]) == 2
     assert "exceed the model's 2048 positions" in capsys.readouterr().err
 

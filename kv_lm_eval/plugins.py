@@ -4,11 +4,12 @@ import hashlib
 import importlib
 import inspect
 import sys
+from abc import ABC
 from collections.abc import Container
 from dataclasses import MISSING, dataclass, fields
 from functools import cache
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic
 
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.loaded_code import local_modules, module_facts, namespace_of
@@ -77,7 +78,7 @@ def users_class(path: str, root: type, bases: str) -> Any:
 
 def is_built_in(defined: Any) -> bool:
     """Whether a class or function is this package's."""
-    return defined.__module__.startswith("kv_lm_eval.")
+    return str(defined.__module__).startswith("kv_lm_eval.")
 
 
 def code_digest(defined: Any) -> str:
@@ -95,7 +96,15 @@ def _short_digest(facts: object) -> str:
 
 
 def _users_classes(kind: type) -> list[type]:
-    return [base for base in kind.__mro__ if not is_built_in(base) and base.__module__ not in sys.stdlib_module_names]
+    return [base for base in kind.__mro__ if not is_built_in(base) and base not in (object, ABC, Generic)]
+
+
+def _code_of(kind: type) -> list[str]:
+    """The digests of a class's module, and of any other module that one of its methods comes from."""
+    borrowed = [
+        member for member in vars(kind).values() if inspect.isfunction(member) and member.__module__ != kind.__module__
+    ]
+    return [code_digest(each) for each in (kind, *borrowed) if not is_built_in(each)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +118,7 @@ class Pluggable:
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         for base in _users_classes(cls):
-            code_digest(base)  # reads the files now, before they can be edited
+            _code_of(base)  # reads the files now, before they can be edited
 
     def __post_init__(self) -> None:
         checked_class(type(self), self.shown_name(), Pluggable, "a method")
@@ -168,4 +177,4 @@ class Pluggable:
 
         plain = int | float | str | Path | tuple
         own = {name: described(value) for name, value in self._users_parameters().items() if isinstance(value, plain)}
-        return own | {"source": _short_digest([*map(code_digest, classes), *files.values()])}
+        return own | {"source": _short_digest([*map(_code_of, classes), *files.values()])}

@@ -10,7 +10,7 @@ from kv_lm_eval.methods import registered_methods
 from kv_lm_eval.methods.checkpoints import checkpoint_bytes
 from kv_lm_eval.runs.files import write_bytes
 from kv_lm_eval.suites.calibration import calibrate
-from kv_lm_eval.suites.contract import CHECKS, Subject, masked_logprobs, tokens
+from kv_lm_eval.suites.contract import Subject, checks_for, masked_logprobs, tokens
 
 SUBJECTS = [name + ":untrained=true" * (name == "lst") for name in registered_methods()]
 SUBJECTS += ["simcalkv:bias=logit", "adakv:scorer=compactor:rule=floor", "adakv:scorer=pyramidkv+beta=2"]
@@ -34,9 +34,9 @@ def subject(request, tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("check", CHECKS)
-def test_contract(subject, check):
-    check(subject)
+def test_contract(subject):
+    for check in checks_for(subject):
+        check(subject)
 
 
 @given(length=st.integers(0, 60), budget=st.integers(1, 70))

@@ -114,13 +114,13 @@ def test_every_architecture_is_exact_online_until_its_budget_is_reached(name):
 @pytest.fixture
 def most_held(monkeypatch):
     """The most entries that a layer's attention saw, beside the block's own."""
-    seen, start = [0], streams._Block.__init__
+    seen, start = [0], streams.Block.__init__
 
     def watch(block, *arguments, **named):
         start(block, *arguments, **named)
         seen[0] = max(seen[0], block.old + 1)
 
-    monkeypatch.setattr(streams._Block, "__init__", watch)
+    monkeypatch.setattr(streams.Block, "__init__", watch)
     return seen
 
 

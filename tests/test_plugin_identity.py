@@ -12,6 +12,7 @@ import pytest
 
 from kv_lm_eval import Request, Setting, plugins
 from kv_lm_eval.errors import UsageError
+from kv_lm_eval.methods import Eviction
 from kv_lm_eval.prompt import CompressorFactory
 
 METHODS = """
@@ -180,6 +181,17 @@ def test_a_scorer_within_adakv_counts_too():
         edit(name)
         keys.add(new_key(adakv))
     assert len(keys) == 3
+
+
+def test_a_class_that_is_made_by_a_call_counts_by_its_functions(project, monkeypatch):
+    def made(_):
+        score = importlib.import_module("my_helper").weight
+        return Setting(type("Made", (Eviction,), {"score": score})(), ratio=2)
+
+    monkeypatch.syspath_prepend(project)
+    before = new_key(made)
+    edit("my_constants.py")
+    assert new_key(made) != before
 
 
 def test_built_in_methods_count_by_their_version_alone():

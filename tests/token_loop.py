@@ -10,7 +10,7 @@ class TokenLoop:
     """For models whose layers all keep the same number of entries, or with SDPA, whose masks are then unused."""
 
     def __init__(self, model, name, budget, sinks=0, recent=0, skip=()):
-        """`budget(seen)` gives B, and `recent` may be a function of B."""
+        """`budget(seen)` gives B, and `recent` may be a function of B. `name` may be one that scores a layer's keys."""
         self.model, self.name, self.budget, self.sinks, self.skip = model, name, budget, sinks, skip
         self.recent = recent if callable(recent) else lambda _: recent
         self.cache, self.seen, self.totals = DynamicCache(), 0, {}
@@ -27,6 +27,8 @@ class TokenLoop:
         for index, layer in enumerate(self.cache.layers):
             keys = layer.keys[0]
             scores = {"keep_low": -1, "keep_high": 1}.get(self.name, 0) * keys.norm(dim=-1)
+            if callable(self.name):
+                scores = self.name(keys)
             if watch:
                 attention = output.attentions[index][0].unflatten(0, (len(keys), -1)).mean(1)
                 totals = attention.sum(1)

@@ -46,7 +46,7 @@ class LayerShape:
 class Allotment:
     """What a setting keeps of a context, per layer."""
 
-    budgets: tuple[Budget | None, ...]  # None where the layer keeps all it can see
+    budgets: tuple[Budget | None, ...]  # None where the layer stays as it is
     lengths: tuple[int, ...]  # entries per KV head
     shrunk: bool
 
@@ -109,7 +109,7 @@ class Anatomy:
         for rank, index in enumerate(cut):
             if plan := plans[lengths[index]]:
                 shrunk |= plan[rank].shrunk
-                if plan[rank].total < lengths[index]:
+                if plan[rank].total < lengths[index] or not getattr(setting.method, "only_evicts", False):
                     budgets[index], lengths[index] = plan[rank], plan[rank].total
         return Allotment(tuple(budgets), tuple(lengths), shrunk)
 

@@ -21,6 +21,7 @@ from kv_lm_eval.engine.runtime import Runtime
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods import Compressor, Entries, Layer
 from kv_lm_eval.methods.kvzip import KVzip
+from kv_lm_eval.methods.mistakes import checked_compress, checked_recode
 from kv_lm_eval.methods.palu import Palu
 from kv_lm_eval.methods.recoding import EXACT_BYTES
 
@@ -103,7 +104,9 @@ def fork_layer(
         if (kept := group.chosen.get(variant, {}).get(index)) is not None:
             entries = layer.take_uneven(kept.to(k.device), int(kept.sum()))
         elif isinstance(method, Compressor):
-            entries = method.compress(layer, budget) if budget else entries
+            if budget:
+                needs_even = variant.setting.online or variant.setting.quantize is not None
+                entries = checked_compress(method, layer, budget, needs_even)
             if method.online and method.accumulates and index in cache.anatomy.cut_layers(variant.setting):
                 totals = layer.attention().gather(2, entries.indices)
         write_fork(cache, group, variant, index, entries, first, totals)
@@ -116,7 +119,7 @@ def _recode(cache: Cache, group: Group, variant: Variant, layer: Layer, entries:
     layers, recoder = cache.anatomy.compressed, variant.setting.recoder
     assert recoder is not None
     rank = layers.index(layer.index)
-    recoded = recoder.recode(layer, entries, group.below.get(variant), len(layers) - 1 - rank, len(layers))
+    recoded = checked_recode(recoder, layer, entries, group.below.get(variant), len(layers) - 1 - rank, len(layers))
     group.below[variant] = entries
     for target, each in zip(layers[rank + 1 - len(recoded) :], recoded, strict=False):
         write_fork(cache, group, variant, target, each.entries, first, None)

@@ -146,7 +146,7 @@ def _run_chunks(runtime: Runtime, cache: Cache, group: Group, variant: Variant) 
         else:
             model.feed(piece.flatten(), *stream.next_pass(piece.shape[1]))
     for index, held in enumerate(stream.held):
-        bias = held.bias if variant.setting.method.changes_entries else None
+        bias = None if stream.method.only_evicts else held.bias
         write_fork(
             cache, group, variant, index, Entries(held.keys, held.values, held.positions, bias=bias), 0, held.totals
         )

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from kv_lm_eval.engine.anatomy import Anatomy
 from kv_lm_eval.engine.batching import chunked
+from kv_lm_eval.engine.blocks import Held
 from kv_lm_eval.engine.cache import Cache
 from kv_lm_eval.engine.prefill import Fork, Prefilled
 from kv_lm_eval.engine.requests import Encoded
 from kv_lm_eval.engine.routing import joined
 from kv_lm_eval.engine.runtime import Runtime
-from kv_lm_eval.engine.streams import Held, Stream
+from kv_lm_eval.engine.streams import Stream
 
 _NARROWEST = 64  # tokens per row and pass, unless its tail is shorter
 

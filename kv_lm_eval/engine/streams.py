@@ -2,129 +2,28 @@
 
 Each row has a private copy. When the inputs are known, a layer works out all the evictions of a block of tokens and
 then attends in one masked pass, so text needs no token loop through the whole model. Decoding is a block of one.
+At each cut the method sees only the entries that are alive then, unless its `score` is marked `per_entry`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from kv_lm_eval.engine.anatomy import Anatomy
-from kv_lm_eval.engine.kernels import AttentionRule, blocked
+from kv_lm_eval.engine.blocks import Block, Held
+from kv_lm_eval.engine.kernels import AttentionRule
 from kv_lm_eval.engine.randomness import entry_noise
 from kv_lm_eval.engine.recurrence import Runs, States
 from kv_lm_eval.engine.results import CacheSize
 from kv_lm_eval.engine.routing import Pass
-from kv_lm_eval.methods import Budget, Eviction, Layer, Setting
+from kv_lm_eval.errors import UsageError
+from kv_lm_eval.methods import Budget, Compressor, Eviction, Layer, Setting
+from kv_lm_eval.methods.mistakes import check_scores, checked_compress, checked_split, lent, refuse_nan_scores
 
 _BLOCK = 128
 Cuts = dict[int, Budget]  # by the number of a pass's or block's tokens that precede the cut
-
-
-@dataclass(frozen=True)
-class Held:
-    """One layer's entries, (rows, KV heads, count, ...)."""
-
-    keys: Tensor
-    values: Tensor
-    positions: Tensor
-    totals: Tensor  # attention received so far; zero unless the method accumulates it
-    bias: Tensor  # added to logits; zero unless the method recompresses
-
-    @classmethod
-    def fresh(
-        cls, keys: Tensor, values: Tensor, positions: Tensor, totals: Tensor | None = None, bias: Tensor | None = None
-    ) -> "Held":
-        zeros = torch.zeros(positions.shape, device=positions.device)
-        return cls(keys, values, positions.long(), zeros if totals is None else totals, zeros if bias is None else bias)
-
-    def __iter__(self) -> Iterator[Tensor]:
-        return (getattr(self, field.name) for field in fields(self))
-
-    def followed_by(self, other: "Held") -> "Held":
-        return Held(*(torch.cat(pair, 2) for pair in zip(self, other, strict=True)))
-
-    def take(self, indices: Tensor) -> "Held":
-        rows, heads, count = self.positions.shape
-        flat = (indices + count * torch.arange(rows * heads, device=indices.device).view(rows, heads, 1)).flatten()
-        return Held(*(x.flatten(0, 2).index_select(0, flat).view(*indices.shape, *x.shape[3:]) for x in self))
-
-
-class _Block:
-    """A layer's held entries, then a block of new ones. Finds the last query that sees each."""
-
-    def __init__(self, held: Held, q: Tensor, rule: AttentionRule, keys: Tensor, biased: bool) -> None:
-        """`keys` are the held ones as attention sees them."""
-        self.held, self.q, self.rule, self.keys = held, q, rule, keys
-        self.bias = held.bias[:, :, None, None] if biased else None
-        self.size, total = q.shape[2], held.positions.shape[2]
-        self.old = self.count = total - self.size
-        self.fed = 0
-        self.last_seen = torch.full_like(held.positions, self.size)
-        self.alive = (torch.arange(total, device=q.device) < self.old).expand_as(held.positions).clone()
-
-    def _ages(self, queries: slice) -> Tensor:
-        positions = self.held.positions
-        return positions[:, :, self.old :][:, :, queries, None] - positions[:, :, None]
-
-    @cached_property
-    def _unseen(self) -> Tensor:
-        """(rows or 1, KV heads or 1, queries, entries): the future, and what the model's window hides."""
-        index = torch.arange(self.old + self.size, device=self.q.device)
-        future = (index[self.old :, None] < index)[None, None]
-        return future | (self._ages(slice(None)) >= self.rule.window) if self.rule.window else future
-
-    @cached_property
-    def _logits(self) -> Tensor:
-        return blocked.logits(self.q, self.keys, self.rule).masked_fill_(self._unseen[:, :, None], -torch.inf)
-
-    def _attention(self, queries: slice) -> Tensor:
-        logits = torch.where(self.alive[:, :, None, None], self._logits[:, :, :, queries], -torch.inf)
-        return self.rule.softmax(logits if self.bias is None else logits + self.bias).sum(3).mean(2)
-
-    def feed(self, end: int, accumulate: bool) -> None:
-        self.alive[:, :, self.old + self.fed : self.old + end] = True
-        if accumulate and end > self.fed:
-            self.held.totals.add_(self._attention(slice(self.fed, end)))
-        self.count, self.fed = self.count + end - self.fed, end
-
-    def column_sums(self, last: int | None) -> Tensor:
-        return self.held.totals if last is None else self._attention(slice(self.fed - last, self.fed))
-
-    @property
-    def newest(self) -> Tensor:
-        return self.held.positions[:, :1, self.old + self.fed - 1, None]
-
-    def evict(self, scores: Tensor, budget: Budget) -> None:
-        rank = self.alive.cumsum(-1)
-        candidates = self.alive & (rank > budget.sinks) & (rank <= self.count - budget.recent)
-        scores = torch.where(candidates, scores, torch.inf)
-        if self.rule.window:  # what no later token can see goes first
-            scores.masked_fill_(self.alive & (self.newest - self.held.positions >= self.rule.window - 1), -torch.inf)
-        excess = self.count - budget.total
-        # Both take the earliest of equal scores, so ties favour the later entry.
-        victims = scores.argmin(-1, keepdim=True) if excess == 1 else scores.argsort(stable=True)[..., :excess]
-        self.alive.scatter_(-1, victims, False)
-        self.last_seen.scatter_(-1, victims, self.fed - 1)
-        self.count = budget.total
-
-    def output(self, evicted_within: bool) -> Tensor:
-        rows, kv_heads = self.keys.shape[:2]
-        hidden = self._unseen
-        if evicted_within:
-            hidden = hidden | (self.last_seen[:, :, None] < torch.arange(self.size, device=hidden.device)[:, None])
-        q = self.q.reshape(rows * kv_heads, -1, *self.q.shape[2:])
-        k, v, hidden = (x.flatten(0, 1)[:, None] for x in (self.keys, self.held.values, hidden))
-        bias = None if self.bias is None else self.bias.flatten(0, 1)
-        out, log_totals = blocked.partial_attention(q, k, v, self.rule, hidden, bias)
-        return self.rule.drained(out.reshape(self.q.shape), log_totals.reshape(self.q.shape[:3]))
-
-    def survivors(self) -> Held:
-        if self.count == self.old + self.size:
-            return self.held
-        return self.held.take(self.alive.byte().argsort(descending=True, stable=True)[..., : self.count])
 
 
 class Stream:
@@ -141,14 +40,15 @@ class Stream:
         schedule: range,
     ) -> None:
         """`seen` is each row's next position. `schedule` is the first row's, up to its context's length."""
-        assert isinstance(setting.method, Eviction)
+        assert isinstance(setting.method, Compressor)
         self.anatomy, self.setting, self.method = anatomy, setting, setting.method
         self.held, self.states, self.seeds, self.seen = held, states, seeds, seen
         self._start, self._context = schedule.start, schedule.stop
         self._cut_layers = anatomy.cut_layers(setting)
         self._counts = [held[self._cut_layers[0]].positions.shape[2]]  # entries in a cut layer after each token
         self._first_shrunk = 2**62
-        self._queries: dict[int, Tensor] = {}  # per layer, the newest ones
+        self._queries: dict[int, Tensor] = {}  # per layer, the newest ones of earlier blocks
+        self._per_entry = getattr(self.method, "scores_per_entry", False) and not self.method.recompresses
 
     @classmethod
     def empty(cls, anatomy: Anatomy, setting: Setting, seeds: Tensor, length: int) -> "Stream":
@@ -177,20 +77,25 @@ class Stream:
             held[layer] = min(held[layer], self._counts[fed])
         return self.anatomy.size(held, length + fed, shrunk or self._first_shrunk <= fed)
 
-    def _budget_after(self, seen: int) -> Budget | None:
+    def _cut_after(self, seen: int, entries: int) -> Budget | None:
+        """The budget of the cut that follows `seen` tokens, if there is one and it has work with these `entries`."""
         method, beyond = self.method, seen - self._context
         period, elapsed = (method.prefill_chunk, seen) if beyond <= 0 else (method.decode_interval, beyond)
         if beyond and (period is None or elapsed % period):
             return None
         visible = self.anatomy.layers[self._cut_layers[0]].visible(seen if method.online else self._context)
-        return method.split(visible, min(self.setting.total(visible), visible))
+        total = min(self.setting.total(visible), visible)
+        budget = checked_split(method, visible, total)
+        if entries > budget.total:
+            return budget
+        return budget.at_most(entries) if entries > total and method.recompresses else None  # it may change them all
 
     def _plan(self, count: int) -> tuple[Tensor, Cuts]:
-        """Takes the next `count` tokens: their positions, (rows, count), and the cuts that evict something."""
+        """Takes the next `count` tokens: their positions, (rows, count), and the cuts among them."""
         cuts = {}
         for fed in range(1, count + 1):
-            entries, budget = self._counts[-1] + 1, self._budget_after(self._start + len(self._counts))
-            if budget and entries > budget.total:
+            entries = self._counts[-1] + 1
+            if budget := self._cut_after(self._start + len(self._counts), entries):
                 cuts[fed], entries = budget, budget.total
                 self._first_shrunk = min(self._first_shrunk, len(self._counts)) if budget.shrunk else self._first_shrunk
             self._counts.append(entries)
@@ -227,51 +132,101 @@ class Stream:
                 if rerotate and rotation
                 else held.keys
             )
-            block = _Block(held, q[:, :, start:end], rule, keys, biased=self.method.recompresses)
-            self.held[layer] = (self._recompress if self.method.recompresses else self._evict)(layer, block, own)
+            block = Block(held, q[:, :, start:end], rule, keys, biased=self.method.recompresses)
+            self.held[layer] = self._cut(layer, block, own)
             outputs.append(block.output(evicted_within=min(own, default=block.size) < block.size))
             if rule.window and layer not in self._cut_layers:
                 self.held[layer] = Held(*(x[:, :, 1 - rule.window :] for x in self.held[layer]))
         return torch.cat(outputs, 2) if len(outputs) > 1 else outputs[0]
 
-    def _view(self, layer: int, block: _Block, queries: Tensor, column_sums: Callable[[int | None], Tensor]) -> Layer:
-        held, rotation = block.held, self.anatomy.layers[layer].rotation
+    def _layer(
+        self, layer: int, block: Block, held: Held, queries: Tensor, attention: Callable[[int], Tensor]
+    ) -> Layer:
+        """`held` as the method sees it. `attention(last)` is what those entries get from the last of the `queries`."""
+        method = self.method
+
+        def column_sums(last: int | None) -> Tensor:
+            if last is None and method.accumulates:
+                return held.totals
+            if last is None and not type(method).recompresses:
+                raise UsageError(f"Online, {method.shown_name()} needs accumulates = True to call layer.attention().")
+            if last is not None and last > 1 and self._per_entry:
+                raise UsageError(f"{method.shown_name()}.score reads several queries, so it cannot be @per_entry.")
+            if last is not None and last > 1 and last > method.queries_read(block.count):
+                raise UsageError(
+                    f"Online, {method.shown_name()} calls layer.attention(last={last}), so its queries_read must "
+                    f"return at least {last}."
+                )
+            return attention(last or 1)
 
         def random() -> Tensor:
             return entry_noise(self.seeds, layer, held.positions, block.newest)
 
+        scale, rotation = block.rule.scale, self.anatomy.layers[layer].rotation
         return Layer(
-            held.keys,
-            held.values,
-            queries,
-            held.positions,
-            block.rule.scale,
-            layer,
-            rotation,
-            held.bias,
-            column_sums,
-            random,
+            held.keys, held.values, queries, held.positions, scale, layer, rotation, held.bias, column_sums, random
         )
 
-    def _evict(self, layer: int, block: _Block, cuts: Cuts) -> Held:
-        accumulate = self.method.accumulates and layer in self._cut_layers
-        view = self._view(layer, block, block.q, block.column_sums)
+    def _fed_queries(self, layer: int, block: Block) -> Tensor:
+        """The newest that have been fed, as many as the method reads."""
+        read = max(1, self.method.queries_read(block.count))
+        earlier = self._queries.get(layer, block.q[:, :, :0])
+        own = block.q if block.fed == block.size else block.q[:, :, : block.fed]
+        return torch.cat([earlier, own], 2)[:, :, -read:]
+
+    def _live_layer(self, layer: int, block: Block, queries: Tensor, places: Tensor | None) -> Layer:
+        """Exactly the entries that are in the cache now. They lie at `places` in the block, or are all of it."""
+        held = block.held if places is None else block.held.take(places)
+
+        def attention(last: int) -> Tensor:
+            sums = block.newest_attention() if last == 1 else block.attention_from(queries[:, :, -last:])
+            return sums if places is None else sums.gather(2, places)
+
+        return self._layer(layer, block, held, queries, attention)
+
+    def _evict_per_entry(self, layer: int, block: Block, cuts: Cuts) -> None:
+        """One view of the whole block serves all its cuts."""
+        method = self.method
+        assert isinstance(method, Eviction)
+        view = self._layer(layer, block, block.held, block.q, lambda _: block.newest_attention())
         for fed, budget in cuts.items():
-            block.feed(fed, accumulate)
-            block.evict(self.method.score(view, budget.recent), budget)
-        block.feed(block.size, accumulate)
-        return block.survivors()
+            block.feed(fed, method.accumulates)
+            if method.built_in:
+                block.evict(method.score(view, budget.recent), budget)
+                continue
+            with lent(method, replace(view, queries=block.q[:, :, fed - 1 : fed], _shared={})) as own:
+                scores = method.score(own, budget.recent)
+            check_scores(method, "score", scores, view, range(view.length, view.length + 1))
+            refuse_nan_scores(method, scores[block.alive], view)
+            block.evict(scores.float().nan_to_num(), budget)  # infinities are the block's own marks
 
-    def _recompress(self, layer: int, block: _Block, cuts: Cuts) -> Held:
-        """The only cut, if there is one, is at the block's end."""
-        block.feed(block.size, accumulate=False)
-        queries = torch.cat([self._queries.get(layer, block.q[:, :, :0]), block.q], 2)
-        self._queries[layer] = queries = queries[:, :, -self.method.queries_read(block.count) :]
-        if not cuts:
-            return block.held
-        entries = self.method.compress(
-            self._view(layer, block, queries, lambda _: block.column_sums(1)), cuts[block.size]
-        )
-        return Held.fresh(
-            entries.keys, entries.values, block.held.positions.gather(2, entries.indices), bias=entries.bias
-        )
+    def _evict_by_ranking(self, layer: int, block: Block, cuts: Cuts) -> None:
+        method = self.method
+        assert isinstance(method, Eviction)
+        for fed, budget in cuts.items():
+            block.feed(fed, method.accumulates)
+            places = block.live_places()
+            with lent(method, self._live_layer(layer, block, self._fed_queries(layer, block), places)) as live:
+                best_first = places.gather(2, method.ranking(live, budget))
+            ranks = torch.arange(best_first.shape[2], dtype=torch.float32, device=places.device).expand_as(best_first)
+            block.evict(torch.zeros_like(block.held.totals).scatter_(2, best_first, -ranks), budget)
+
+    def _recompress(self, layer: int, block: Block, budget: Budget) -> Held:
+        """The cut is at the block's end."""
+        live = self._live_layer(layer, block, self._queries[layer], None)
+        entries = checked_compress(self.method, live, budget, needs_even=True)
+        positions = block.held.positions.gather(2, entries.indices)
+        totals = block.held.totals.gather(2, entries.indices) if self.method.accumulates else None
+        return Held.fresh(entries.keys, entries.values, positions, totals, entries.bias)
+
+    def _cut(self, layer: int, block: Block, cuts: Cuts) -> Held:
+        """Feeds the block, and gives what is left after it."""
+        method = self.method
+        if cuts and not method.recompresses:
+            (self._evict_per_entry if self._per_entry else self._evict_by_ranking)(layer, block, cuts)
+        block.feed(block.size, method.accumulates and layer in self._cut_layers)
+        if layer in self._cut_layers and not self._per_entry:
+            self._queries[layer] = self._fed_queries(layer, block)
+        if cuts and method.recompresses:
+            return self._recompress(layer, block, cuts[block.size])
+        return block.survivors()

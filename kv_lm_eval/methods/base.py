@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar, Self, TypeVar
 
 from kv_lm_eval.errors import UsageError
@@ -10,7 +11,7 @@ from kv_lm_eval.methods.budget import Budget
 from kv_lm_eval.methods.facts import ModelFacts
 from kv_lm_eval.methods.lazy import Tensor
 from kv_lm_eval.methods.rotation import Rotation
-from kv_lm_eval.plugins import Pluggable
+from kv_lm_eval.plugins import Pluggable, is_built_in
 from kv_lm_eval.validation import NonNegativeInt, PositiveInt
 
 T = TypeVar("T")
@@ -34,7 +35,7 @@ def _absent(*_: object) -> Tensor:
 
 @dataclass
 class Layer:
-    """One layer's cache after prefill, for a batch of contexts of equal length. It holds no padding."""
+    """One layer's cache at a cut, for a batch of contexts of equal length. It holds no padding."""
 
     keys: Tensor  # (batch, KV heads, n, d), rotated
     values: Tensor
@@ -65,6 +66,8 @@ class Layer:
 
         It is summed over those queries, and averaged over the query heads that share a KV head.
         """
+        if last is not None and last < 1:
+            raise UsageError(f"Invalid layer.attention(last={last}): it should be at least 1.")
         return self.column_sums(last)
 
     def grouped(self, by_head: Tensor) -> Tensor:
@@ -106,17 +109,21 @@ class Method(Pluggable):
         """The methods that this one is built on."""
         return ()
 
+    @cached_property
+    def built_in(self) -> bool:
+        """No part of it is a user's code, so what it gives needs no checks."""
+        return all(is_built_in(type(each)) for each in (self, *self.parts()))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Compressor(Method, ABC):
     """A method that cuts a layer to a budget. It is called only when the context is longer than the budget."""
 
     aliases: ClassVar[Mapping[str, str]] = {"observation_window": "num_recent"}
-    # Online, `score` is called at each cut, also with entries that are evicted or still to come. So an entry's score
-    # may depend only on that entry and on `attention(last=1)`, or on `attention()` if the method `accumulates`.
-    has_online_form: ClassVar[bool] = False
-    accumulates: ClassVar[bool] = False
-    # ... unless it `recompresses`: then `compress` gets the cache as it stands, with the newest query's attention.
+    has_online_form: ClassVar[bool] = False  # it can cut again and again, each time seeing the entries that are left
+    accumulates: ClassVar[bool] = False  # online, it reads `attention()`: the sum over all queries so far
+    # Online, `compress` is called at each cut, where otherwise scores alone decide. A user's own `compress` implies it.
+    # For a class that declares it and does not accumulate, `attention()` is the newest query's.
     recompresses: ClassVar[bool] = False
 
     num_sink: NonNegativeInt = 0
@@ -132,17 +139,29 @@ class Compressor(Method, ABC):
         online, name = self.online or self.decode_interval is not None, self.shown_name()
         if (online or self.prefill_chunk) and not self.has_online_form:
             raise UsageError(f"{name} has no online form, so it takes no online, decode_interval or prefill_chunk.")
+        if (online or self.prefill_chunk) and type(self).allot is not Compressor.allot:
+            raise UsageError(
+                f"{name} overrides allot, but online and with prefill_chunk all layers have one budget. Override split."
+            )
+        if self.has_online_form and not self.only_evicts:
+            object.__setattr__(self, "recompresses", True)
         if self.rerotate and self.uneven:
             raise UsageError(f"rerotate needs heads of equal length, so {name} does not take it.")
         object.__setattr__(self, "online", online)
         object.__setattr__(self, "decode_interval", self.decode_interval or 1 if online else None)
         object.__setattr__(self, "skip_layers", tuple(sorted(set(self.skip_layers))))
 
+    @property
+    def only_evicts(self) -> bool:
+        """It is known to choose by scores alone and to change no entry, so a budget that keeps all does nothing."""
+        steps = (getattr(type(self), name, Compressor.compress) for name in ("compress", "ranking"))
+        return all(map(is_built_in, steps)) and not self.changes_entries
+
     def split(self, length: int, total: int) -> Budget:
         return Budget.fit(total, self.num_sink, self.num_recent or 0)
 
     def queries_read(self, total: int) -> int:
-        """How many of the newest queries a method that `recompresses` needs, while it holds `total` entries."""
+        """How many of the newest queries the method reads at an online cut, while it holds `total` entries."""
         return self.num_recent or 1
 
     def allot(self, length: int, total: int, layers: int) -> list[Budget]:

@@ -27,6 +27,12 @@ class Budget:
         recent = min(recent, (total - sinks) // 2)
         return cls(sinks, total - sinks - recent, recent, shrunk=True)
 
+    def at_most(self, length: int) -> "Budget":
+        """For a layer of `length` entries, which cannot keep more than it has."""
+        sinks = min(self.sinks, length)
+        recent = min(self.recent, length - sinks)
+        return Budget(sinks, min(self.slots, length - sinks - recent), recent, self.shrunk)
+
     @property
     def total(self) -> int:
         return self.sinks + self.slots + self.recent

@@ -25,7 +25,7 @@ class Compactor(Eviction):
     """Keeps outlying keys, and those that their chunk attends to without a causal mask (arXiv 2507.08143)."""
 
     name = "compactor"
-    needs_rope = scores_by_budget = True
+    needs_rope = True
 
     num_sink: NonNegativeInt = 8
     num_recent: NonNegativeInt = 4

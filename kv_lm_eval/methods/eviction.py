@@ -1,13 +1,26 @@
 """The selection step that all scoring methods share."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TypeVar
 
-from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods.base import Compressor, Entries, Layer
 from kv_lm_eval.methods.budget import Budget
 from kv_lm_eval.methods.lazy import Tensor, torch
+from kv_lm_eval.methods.mistakes import check_scores, refuse_nan_scores
+
+Score = TypeVar("Score", bound=Callable[..., Tensor])
+
+
+def per_entry(score: Score) -> Score:
+    """Promises that an entry's score depends only on that entry, the attention it gets, and its random number.
+
+    Online, such a `score` is given a whole block with its evicted and later entries, which saves gathering the live
+    ones at each cut. A `score` that overrides it makes no such promise. `kv-eval check` tests it.
+    """
+    vars(score)["per_entry"] = True
+    return score
 
 
 def with_protected(middle: Tensor, length: int, budget: Budget) -> Tensor:
@@ -29,7 +42,12 @@ def best_of_all_heads(middle_scores: Tensor, budget: Budget) -> Tensor:
 class Eviction(Compressor):
     """Keeps the sinks, the recent window and the best-scoring entries between them. Ties favour the later entry."""
 
-    scores_by_budget: ClassVar[bool] = False  # it overrides `middle_scores`, so budgets cannot share a ranking
+    @property
+    def scores_per_entry(self) -> bool:
+        kind = type(self)
+        wrapped = getattr(kind.score, "__wrapped__", None)  # functools.wraps copies the mark of another function
+        marked = hasattr(kind.score, "per_entry") and not hasattr(wrapped, "per_entry")
+        return marked and kind.middle_scores is Eviction.middle_scores
 
     @abstractmethod
     def score(self, layer: Layer, recent: int) -> Tensor:
@@ -37,23 +55,24 @@ class Eviction(Compressor):
 
     def middle_scores(self, layer: Layer, budget: Budget) -> Tensor:
         scores = layer.shared((self, "scores", budget.recent), lambda: self.score(layer, budget.recent))
-        if (
-            scores.shape[:2] != layer.keys.shape[:2]
-            or not layer.length - budget.recent <= scores.shape[-1] <= layer.length
-        ):
-            raise UsageError(
-                f"{type(self).__name__}.score gave {tuple(scores.shape)}, not {tuple(layer.keys.shape[:3])}."
-            )
+        if not self.built_in:
+            check_scores(self, "score", scores, layer, range(layer.length - budget.recent, layer.length + 1))
         return scores[..., budget.sinks : layer.length - budget.recent]
 
     def ranking(self, layer: Layer, budget: Budget) -> Tensor:
         """The middle's indices, best first."""
 
         def rank() -> Tensor:
-            from_the_end = self.middle_scores(layer, budget).flip(-1).argsort(descending=True, stable=True)
+            scores = self.middle_scores(layer, budget)
+            if not self.built_in:
+                middle = layer.length - budget.recent - budget.sinks
+                check_scores(self, "middle_scores", scores, layer, range(middle, middle + 1))
+                refuse_nan_scores(self, scores, layer)
+            from_the_end = scores.flip(-1).argsort(descending=True, stable=True)
             return layer.length - budget.recent - 1 - from_the_end
 
-        return layer.shared((self, budget.sinks, budget.recent, self.scores_by_budget and budget.total), rank)
+        by_budget = type(self).middle_scores is not Eviction.middle_scores  # else budgets can share a ranking
+        return layer.shared((self, budget.sinks, budget.recent, by_budget and budget.total), rank)
 
     def compress(self, layer: Layer, budget: Budget) -> Entries:
         chosen = self.ranking(layer, budget)[..., : budget.slots].sort().values

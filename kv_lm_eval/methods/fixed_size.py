@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods.base import Layer
 from kv_lm_eval.methods.budget import Budget, exact
-from kv_lm_eval.methods.eviction import Eviction
+from kv_lm_eval.methods.eviction import Eviction, per_entry
 from kv_lm_eval.methods.lazy import Tensor
 from kv_lm_eval.methods.streaming import Streaming
 from kv_lm_eval.validation import NonNegativeInt, Share
@@ -43,6 +43,7 @@ class KeepLow(FixedSize):
 
     name = "keep_low"
 
+    @per_entry
     def score(self, layer: Layer, recent: int) -> Tensor:
         return -key_norms(layer)
 
@@ -53,6 +54,7 @@ class KeepHigh(FixedSize):
 
     name = "keep_high"
 
+    @per_entry
     def score(self, layer: Layer, recent: int) -> Tensor:
         return key_norms(layer)
 
@@ -64,6 +66,7 @@ class Random(FixedSize):
     name = "random"
     stochastic = True
 
+    @per_entry
     def score(self, layer: Layer, recent: int) -> Tensor:
         return layer.random()
 

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods.base import Layer
 from kv_lm_eval.methods.budget import Budget, exact
-from kv_lm_eval.methods.eviction import Eviction
+from kv_lm_eval.methods.eviction import Eviction, per_entry
 from kv_lm_eval.methods.lazy import Tensor
 from kv_lm_eval.validation import Share
 
@@ -30,5 +30,6 @@ class H2O(Eviction):
             recent = max(0, total - self.num_sink - int(exact(self.heavy_hitter_ratio) * length))
         return Budget.fit(total, self.num_sink, recent)
 
+    @per_entry
     def score(self, layer: Layer, recent: int) -> Tensor:
         return layer.attention()

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from kv_lm_eval.methods.base import Layer
-from kv_lm_eval.methods.eviction import Eviction
+from kv_lm_eval.methods.eviction import Eviction, per_entry
 from kv_lm_eval.methods.fixed_size import key_norms
 from kv_lm_eval.methods.lazy import Tensor
 from kv_lm_eval.validation import NonNegativeInt
@@ -16,5 +16,6 @@ class KNorm(Eviction):
 
     num_recent: NonNegativeInt = 0
 
+    @per_entry
     def score(self, layer: Layer, recent: int) -> Tensor:
         return -key_norms(layer)

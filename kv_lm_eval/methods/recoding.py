@@ -27,6 +27,11 @@ class Recoder(Method, ABC):
     knob: ClassVar[str]  # the field that says how small entries get
     stacks: ClassVar[bool] = False  # it can follow a method that evicts
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not hasattr(self, getattr(self, "knob", "")):
+            raise UsageError(f"{self.shown_name()} needs a knob: the name of the parameter that sets its size.")
+
     @abstractmethod
     def at_ratio(self, ratio: float) -> Self:
         """The mildest form whose nominal ratio reaches `ratio`."""
@@ -44,17 +49,22 @@ class Quantiser(Recoder, ABC):
     knob = "bits"
     stacks = True
     widths: ClassVar[tuple[int, ...]]  # mildest first
-    overhead_bits: ClassVar[float]  # per number, nominally
+    overhead_bits: ClassVar[float] = 0  # per number, nominally
 
     bits: int
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        name = self.shown_name()
+        if not hasattr(self, "widths"):
+            raise UsageError(f"{name} needs widths: the numbers of bits that it takes, mildest first.")
         if self.bits not in self.widths:
-            raise UsageError(f"Invalid bits={self.bits}: {self.name} takes {' or '.join(map(str, self.widths))}.")
+            raise UsageError(f"Invalid bits={self.bits}: {name} takes {' or '.join(map(str, self.widths))}.")
 
     def at_ratio(self, ratio: float) -> Self:
         nominal = {bits: 8 * EXACT_BYTES / (bits + self.overhead_bits) for bits in self.widths}
         if ratio > max(nominal.values()):
-            raise UsageError(f"{self.name} reaches a ratio of {max(nominal.values()):.2f} at most, not {ratio:g}.")
+            raise UsageError(
+                f"{self.shown_name()} reaches a ratio of {max(nominal.values()):.2f} at most, not {ratio:g}."
+            )
         return replace(self, bits=next(bits for bits in self.widths if nominal[bits] >= ratio))

@@ -6,11 +6,11 @@ from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from kv_lm_eval.errors import unknown_name
+from kv_lm_eval.errors import UsageError, unknown_name
 from kv_lm_eval.methods.base import Method
 from kv_lm_eval.plugins import checked_class, users_class
 
-_BASES = "kv_lm_eval.methods.Eviction or Compressor"
+_BASES = "kv_lm_eval.methods.Eviction, Compressor or Quantiser"
 
 
 @cache
@@ -23,6 +23,8 @@ def registered_methods() -> dict[str, type[Method]]:
     for file in pkgutil.iter_modules([str(Path(__file__).parent)]):
         for value in vars(importlib.import_module(f"{__package__}.{file.name}")).values():
             if isinstance(value, type) and issubclass(value, Method) and "name" in vars(value):
+                if found.get(value.name, value) is not value:
+                    raise UsageError(f"{value.name} is a built-in method. Give its entry point another name.")
                 found[value.name] = value
     return dict(sorted(found.items()))
 

@@ -10,6 +10,7 @@ from kv_lm_eval.methods.base import SIZES, Compressor, Method
 from kv_lm_eval.methods.budget import Budget, exact
 from kv_lm_eval.methods.dense import Dense
 from kv_lm_eval.methods.facts import ModelFacts
+from kv_lm_eval.methods.mistakes import checked_allot
 from kv_lm_eval.methods.recoding import Recoder
 from kv_lm_eval.methods.registry import method_class, registered_methods
 from kv_lm_eval.plugins import spelling, split_parameters
@@ -27,6 +28,8 @@ class Setting:
 
     def __post_init__(self) -> None:
         convert_fields(self)
+        for method in filter(None, (self.method, *self.method.parts(), self.quantize)):
+            _check_users_method(method)
         if self.ratio is not None and self.budget is not None:
             raise UsageError("Give ratio or budget, not both: ratio=4 keeps a quarter, budget=512 keeps 512 entries.")
         if self.ratio is not None and self.ratio < 1:
@@ -91,8 +94,6 @@ class Setting:
         return self.method if isinstance(self.method, Recoder) and self.ratio != 1 else self.quantize
 
     def for_model(self, model: ModelFacts) -> "Setting":
-        for method in filter(None, (self.method, *self.method.parts(), self.quantize)):
-            method.refuse_changed_files()
         return replace(
             self, method=self.method.for_model(model), quantize=self.quantize and self.quantize.for_model(model)
         )
@@ -124,7 +125,7 @@ class Setting:
         if not isinstance(self.method, Compressor):
             return None
         total = self.total(length)
-        return self.method.allot(length, total, layers) if length > total else None
+        return checked_allot(self.method, length, total, layers) if length > total else None
 
     def __str__(self) -> str:
         shown = {"ratio": self.ratio, "budget": self.budget, **_changed(self.method)}
@@ -141,6 +142,17 @@ class Setting:
             del shown["decode_interval"]
         parts = (f"{name}={spelling(value)}" for name, value in shown.items() if value is not None)
         return ":".join([self.method.shown_name(), *parts])
+
+
+def _check_users_method(method: Method) -> None:
+    name = method.shown_name()
+    if not (method.built_in or isinstance(method, Compressor | Recoder)):
+        raise UsageError(f"{name} would never be called. Extend Eviction, Compressor or Quantiser.")
+    method.refuse_changed_files()
+    try:
+        hash(method)
+    except TypeError:
+        raise UsageError(f"{name} has a parameter that cannot be hashed. Use a tuple in place of a list.") from None
 
 
 def build_method(name: object, parameters: Mapping[str, Any]) -> Method:

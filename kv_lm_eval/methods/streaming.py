@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 from kv_lm_eval.methods.base import Entries, Layer
 from kv_lm_eval.methods.budget import Budget
-from kv_lm_eval.methods.eviction import Eviction, with_protected
+from kv_lm_eval.methods.eviction import Eviction, per_entry, with_protected
 from kv_lm_eval.methods.lazy import Tensor, torch
 from kv_lm_eval.validation import NonNegativeInt
 
@@ -25,6 +25,7 @@ class Streaming(Eviction):
         recent = total - sinks
         return Budget(sinks, 0, recent, shrunk=sinks < self.num_sink or recent < (self.num_recent or 0))
 
+    @per_entry
     def score(self, layer: Layer, recent: int) -> Tensor:
         return layer.keys.new_zeros(layer.keys.shape[:3], dtype=torch.float32)
 

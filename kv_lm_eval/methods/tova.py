@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from kv_lm_eval.methods.base import Layer
-from kv_lm_eval.methods.eviction import Eviction
+from kv_lm_eval.methods.eviction import Eviction, per_entry
 from kv_lm_eval.methods.lazy import Tensor
 from kv_lm_eval.validation import NonNegativeInt
 
@@ -18,6 +18,7 @@ class TOVA(Eviction):
 
     num_recent: NonNegativeInt = 0
 
+    @per_entry
     def score(self, layer: Layer, recent: int) -> Tensor:
         newest = layer.attention(last=1)
         return newest.mean(1, keepdim=True).expand_as(newest)

@@ -66,6 +66,7 @@ class PromptMethod(Pluggable):
 
     def for_model(self, model: CompressorModel, folder: Path | None) -> Self:
         """The method with whatever depends on the model filled in. That may be saved in `folder`."""
+        self.refuse_changed_files()
         return self
 
     def check(self, model: CompressorModel, context: str, question: str) -> None:

@@ -1,88 +1,41 @@
 """What every method must do. `kv-eval check` runs it on a user's method, and the tests on every registered one."""
 
 import math
-import random
+import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
 
-import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from kv_lm_eval.engine import Request
+from kv_lm_eval.errors import UsageError
+from kv_lm_eval.methods import DENSE, Compressor, Quantiser
+from kv_lm_eval.suites import contract_online, contract_quantisers
+from kv_lm_eval.suites.reference import masked_logprobs, stock_logprobs
+from kv_lm_eval.suites.subject import VOCABULARY, Subject, byte_tokenizer, close, tokens
 
-from kv_lm_eval.engine import Engine, Request
-from kv_lm_eval.methods import DENSE, Compressor, Setting
-from kv_lm_eval.methods.setting import build_method, split_setting
-from kv_lm_eval.suites.reference import Kept, masked_logprobs, stock_logprobs
+__all__ = [
+    "CHECKS",
+    "VOCABULARY",
+    "Subject",
+    "byte_tokenizer",
+    "check_method",
+    "checks_for",
+    "close",
+    "masked_logprobs",
+    "stock_logprobs",
+    "tokens",
+]
 
-VOCABULARY = 260
-
-
-def tokens(count: int, seed: int = 0) -> list[int]:
-    return random.Random(f"{count}-{seed}").choices(range(4, VOCABULARY), k=count)
-
-
-def close(actual: Any, expected: Any, tolerance: float = 1e-4) -> None:
-    torch.testing.assert_close(torch.as_tensor(actual), torch.as_tensor(expected), atol=tolerance, rtol=0)
-
-
-def byte_tokenizer() -> Any:
-    """One token per byte. It adds BOS, and so does its chat template."""
-    names = ["<pad>", "<s>", "</s>", "<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    tokenizer = Tokenizer(models.BPE({name: index for index, name in enumerate(names)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
-    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
-    wrapped.chat_template = (
-        "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
-        "{% if add_generation_prompt %}[assistant]{% endif %}"
-    )
-    return wrapped
-
-
-@cache
-def _tiny_engine() -> Engine:
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 8}
-    config = LlamaConfig(
-        vocab_size=VOCABULARY, num_key_value_heads=2, initializer_range=0.15, max_position_embeddings=4096, **sizes
-    )
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        return Engine(AutoModelForCausalLM.from_config(config).eval(), byte_tokenizer())
-
-
-@dataclass(frozen=True)
-class Subject:
-    """A method with its parameters, but no size."""
-
-    text: str
-
-    @property
-    def engine(self) -> Engine:
-        return _tiny_engine()
-
-    def at(self, budget: int, **changes: Any) -> Setting:
-        name, parameters = split_setting(self.text)
-        if not isinstance(method := build_method(name, parameters), Compressor):
-            return Setting(method)
-        return Setting.create(name, **(parameters | changes), budget=budget, skip_layers=())
-
-    def kept(self, request: Request, setting: Setting) -> Kept:
-        return self.engine.kept_positions([request], [setting])[0][0]
-
-    def logprobs(self, request: Request, setting: Setting) -> list[float]:
-        return self.engine.score([request], [setting])[0][0].token_logprobs
+Check = Callable[[Subject], None]
 
 
 def a_budget_that_fits_reproduces_the_stock_model(subject: Subject) -> None:
-    expected = stock_logprobs(subject.engine.model, tokens(41), tokens(6))
-    setting = subject.at(40)
-    close(
-        subject.logprobs(Request(tokens(41), tokens(6)), replace(setting, ratio=1) if setting.recoder else setting),
-        expected,
-    )
+    """A longer context goes with it, so that the method runs."""
+    context, tail = tokens(41), tokens(6)
+    setting = subject.at(46 if subject.at(40).online else 40)  # online, the tail counts too
+    settings = [replace(setting, ratio=1), setting] if setting.recoder else [setting]
+    fitting, _ = subject.engine.score([Request(context, tail), Request(tokens(60), tail)], settings)
+    close(fitting[0].token_logprobs, stock_logprobs(subject.engine.model, context, tail))
 
 
 def any_budget_is_met_exactly(subject: Subject) -> None:
@@ -103,16 +56,24 @@ def any_budget_is_met_exactly(subject: Subject) -> None:
 
 
 def sinks_and_window_are_kept(subject: Subject) -> None:
-    kept = subject.kept(Request(tokens(101)), subject.at(32, num_sink=4, num_recent=8))
-    assert all({0, 1, 2, 3, *range(92, 100)} <= set(run) for layer in kept for run in layer)
+    try:
+        setting, protected = subject.at(32, num_sink=4, num_recent=8), {0, 1, 2, 3, *range(92, 100)}
+    except UsageError:  # another parameter sets the window
+        setting, protected = subject.at(32, num_sink=4), {0, 1, 2, 3}
+    for layer in subject.kept(Request(tokens(101)), setting):
+        for run in layer:
+            assert protected <= set(run), f"it dropped positions {sorted(protected - set(run))}"
 
 
 def eviction_equals_a_masked_dense_run(subject: Subject) -> None:
+    """After a single cut that leaves positions alone."""
     request = Request(context := tokens(65), tail := tokens(5))
-    for setting in map(subject.at, (1, 2, 16)):
-        if not setting.method.changes_entries:
-            expected = masked_logprobs(subject.engine.model, subject.kept(request, setting), context, tail)
-            close(subject.logprobs(request, setting), expected)
+    for budget in (1, 2, 16):
+        setting = subject.at(budget, prefill_chunk=None, rerotate=False)
+        if setting.online:
+            setting = subject.at(budget, prefill_chunk=None, rerotate=False, decode_interval=1000)
+        expected = masked_logprobs(subject.engine.model, subject.kept(request, setting), context, tail)
+        close(subject.logprobs(request, setting), expected)
 
 
 def a_batch_equals_its_rows_alone(subject: Subject) -> None:
@@ -121,7 +82,7 @@ def a_batch_equals_its_rows_alone(subject: Subject) -> None:
     scores, answers = engine.score(requests, settings), engine.generate(requests, settings, max_new_tokens=8)
     for request, (score,), answer in zip(requests, scores, answers, strict=True):
         close(score.token_logprobs, subject.logprobs(request, settings[0]))
-        assert answer == engine.generate([request], settings, max_new_tokens=8)[0]
+        assert answer == engine.generate([request], settings, max_new_tokens=8)[0], "the replies differ"
 
 
 def a_fork_equals_its_setting_alone(subject: Subject) -> None:
@@ -130,15 +91,17 @@ def a_fork_equals_its_setting_alone(subject: Subject) -> None:
     [scores], [answers] = engine.score([request], settings), engine.generate([request], settings, max_new_tokens=8)
     for setting, score, answer in zip(settings, scores, answers, strict=True):
         close(score.token_logprobs, subject.logprobs(request, setting))
-        assert answer == engine.generate([request], [setting], max_new_tokens=8)[0][0]
+        assert answer == engine.generate([request], [setting], max_new_tokens=8)[0][0], "the replies differ"
 
 
 def the_method_never_sees_the_tail(subject: Subject) -> None:
     first, second = (Request(tokens(80) + tokens(1, seed), tokens(9, seed)) for seed in (1, 2))
-    assert subject.kept(first, subject.at(20)) == subject.kept(second, subject.at(20))
+    assert subject.kept(first, subject.at(20)) == subject.kept(second, subject.at(20)), (
+        "one context was cut in two ways; random numbers must come from layer.random()"
+    )
 
 
-CHECKS: list[Callable[[Subject], None]] = [
+CHECKS: list[Check] = [
     a_budget_that_fits_reproduces_the_stock_model,
     any_budget_is_met_exactly,
     sinks_and_window_are_kept,
@@ -149,15 +112,43 @@ CHECKS: list[Callable[[Subject], None]] = [
 ]
 
 
+def checks_for(subject: Subject) -> list[Check]:
+    """Those that apply to this kind of method."""
+    method = subject.method
+    checks = list(CHECKS)
+    if not isinstance(method, Compressor):
+        checks.remove(sinks_and_window_are_kept)
+    if method.changes_entries:
+        checks.remove(eviction_equals_a_masked_dense_run)
+    if isinstance(method, Quantiser):
+        checks += contract_quantisers.CHECKS
+        if method.stacks:
+            checks.append(contract_quantisers.it_can_follow_an_eviction)
+    if contract_online.forms(subject):
+        checks += contract_online.CHECKS
+        if getattr(method, "scores_per_entry", False):
+            checks.append(contract_online.a_per_entry_score_needs_no_other_entry)
+    return checks
+
+
+def _cause(error: Exception) -> str:
+    message = " ".join(str(error).split())[:240]
+    if isinstance(error, AssertionError | UsageError) and message:
+        return message
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}: {message}"
+
+
 def check_method(text: str) -> int:
-    """Prints each check's verdict, and returns how many failed. Any other error in the method is left to show."""
+    """Prints each check's verdict, and returns how many failed."""
     subject, failures = Subject(text), 0
-    for check in CHECKS:
+    subject.engine.resolve_settings([subject.at(40)])  # a missing checkpoint is no fault of the method
+    for check in checks_for(subject):
         title = check.__name__.replace("_", " ")
         try:
             check(subject)
             print(f"passed  {title}")
-        except AssertionError as error:
+        except Exception as error:  # whatever the method raises is this check's verdict
             failures += 1
-            print(f"FAILED  {title}: {' '.join(str(error).split())[:160]}")
+            print(f"FAILED  {title}: {_cause(error)}")
     return failures

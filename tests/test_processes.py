@@ -82,7 +82,8 @@ def test_lm_evals_own_data_parallelism_gives_one_processs_answers(suites, tmp_pa
     command = "--model", "hf-kvcompressed", "--model_args", arguments, "--tasks", tmp_path / "tasks" / "letters.yaml"
     assert torchrun(2, "lm_eval", *command, "--log_samples", "--output_path", tmp_path / "out").wait() == 0
     results = json.loads(next(tmp_path.glob("out/*/results*.json")).read_text())
-    assert results["config"]["kv_compression"]["measured"]["requests"] < 18
+    measured = results["config"]["kv_compression"]["measured"]
+    assert measured == alone["config"]["kv_compression"]["measured"] and measured["requests"] == 18
     ours, expected = (
         {row["doc_id"]: [float(choice[0]) for choice in row["filtered_resps"]] for row in rows}
         for rows in (read_rows(next(tmp_path.glob("out/*/samples*.jsonl"))), alone["samples"]["letters"])

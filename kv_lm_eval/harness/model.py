@@ -23,10 +23,11 @@ from kv_lm_eval.errors import TooLargeError, UnfitDocumentsError, UsageError
 from kv_lm_eval.harness.arguments import checked_prefix_ratio
 from kv_lm_eval.harness.loading import LoadedLM
 from kv_lm_eval.harness.response_cache import use_own_table
-from kv_lm_eval.harness.usage import Usage
+from kv_lm_eval.harness.usage import PADDING, Usage
 from kv_lm_eval.reasoning import RULES, Markers, answer_of
 
 logger = logging.getLogger(f"lm_eval.{__name__}")  # lm-eval shows the log of its own tree only
+_ADDED_TOKENS = 8  # more than any tokenizer puts around a text
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class KVCompressedLM(LoadedLM):
     def __init__(self, pretrained: Any = None, method: object = None, prefix_ratio: float = 0.5, **arguments: Any):
         self.prefix_ratio = checked_prefix_ratio(prefix_ratio)
         self.usage = Usage()
+        self._usage_elsewhere: list[Usage] = []  # of the other processes
         self._known_tokens: dict[str, list[int]] = {}
         self._origins: list[tuple[str, int | None]] = []
         super().__init__(pretrained, method, arguments)
@@ -84,7 +86,7 @@ class KVCompressedLM(LoadedLM):
         prefix = self.tokenizer.decode(self.prefix_token_id)
         texts = [text for each in requests for text in (each.args[0].rstrip(), each.args[0] + each.args[1])]
         self._known_tokens = self._tokenize([text for text in texts if not text.startswith(prefix)])
-        self._origins = [_origin(request) for request in requests]
+        self._origins = _origins(requests)
         try:
             return super().loglikelihood(requests, disable_tqdm)
         finally:
@@ -124,10 +126,10 @@ class KVCompressedLM(LoadedLM):
         if self.engine is None:
             return super().loglikelihood_rolling(requests, disable_tqdm)
         pending, documents = [], []
-        for document, request in enumerate(requests):
+        for document, (request, origin) in enumerate(zip(requests, _origins(requests), strict=True)):
             tokens = self.tok_encode(request.args[0])
             for window in get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, context_len=1):
-                pending.append(Pending(self._split_window(*make_disjoint_window(window)), _origin(request)))
+                pending.append(Pending(self._split_window(*make_disjoint_window(window)), origin))
                 documents.append(document)
         logprobs: list[dict[int, float]] = [{} for _ in requests]
         windows = Counter(documents)
@@ -184,7 +186,7 @@ class KVCompressedLM(LoadedLM):
         assert self.engine is not None
         engine, total_length = self.engine, options.pop("max_length")
         room = self.max_length - options["max_new_tokens"]
-        tokens = self._tokenize([request.args[0] for request in requests])
+        tokens = whole = self._tokenize([request.args[0] for request in requests])
         if self.truncation:
             tokens = {text: self.tok_batch_encode([text], truncation=True)[0][0].tolist() for text in tokens}
         stops = options["stop_strings"]
@@ -192,14 +194,15 @@ class KVCompressedLM(LoadedLM):
             options = options | {"stop_strings": []}
         repeats: Counter[tuple[Any, ...]] = Counter()
         by_allowance: dict[int, dict[int, Pending]] = defaultdict(dict)
-        for index, request in enumerate(requests):
+        for index, (request, origin) in enumerate(zip(requests, _origins(requests), strict=True)):
             prompt = tokens[request.args[0]] or [self.prefix_token_id]
             identity = request.task_name, request.doc_id, request.args[0]
             # HFLM's max_length option counts the prompt, and replaces max_gen_toks.
             allowance = (
                 min(total_length, self.max_length) - len(prompt[-room:]) if total_length else options["max_new_tokens"]
             )
-            pending = Pending(Request(prompt[-room:], repeat=repeats[identity]), _origin(request), len(prompt) > room)
+            truncated = len(whole[request.args[0]]) > min(room, len(prompt))
+            pending = Pending(Request(prompt[-room:], repeat=repeats[identity]), origin, truncated)
             by_allowance[allowance][index] = pending
             repeats[identity] += 1
 
@@ -267,6 +270,30 @@ class KVCompressedLM(LoadedLM):
             results = run_pending(run, pending, [self.setting], on_result=on_result, **options)
         return [result for (result,) in results]
 
+    def truncated(self, requests: Sequence[Instance]) -> list[Instance]:
+        """Those that will lose their start to max_length. A rolling likelihood takes its whole text, in windows."""
+        long = []
+        for request in requests:
+            if request.request_type == "loglikelihood":  # the last token is scored, but not fed
+                text, room = request.args[0] + request.args[1], self.max_length + 1
+            elif request.request_type == "generate_until":
+                new_tokens = normalize_gen_kwargs(request.args[1], self.max_gen_toks)["max_gen_toks"]
+                text, room = request.args[0], self.max_length - new_tokens
+            else:
+                continue
+            if len(text.encode(errors="replace")) + _ADDED_TOKENS > room:  # a token holds at least a byte
+                long.append((request, text, room))
+        tokens = self._tokenize([text for _, text, _ in long])
+        return [request for request, text, room in long if len(tokens[text]) > room]
+
+    def gather_object(self, obj: Any, dst: int = 0) -> list[Any] | None:
+        """lm-eval calls this in every process once all requests have run, and `get_model_info` only in the first."""
+        gathered = super().gather_object((obj, self.usage), dst)
+        if gathered is None:
+            return None
+        self._usage_elsewhere = [usage for rank, (_, usage) in enumerate(gathered) if rank != self.rank]
+        return [each for each, _ in gathered]
+
     def set_cache_hook(self, cache_hook: Any) -> None:
         if cache_hook.dbdict is not None:
             use_own_table(cache_hook.dbdict, self._identity())
@@ -288,7 +315,7 @@ class KVCompressedLM(LoadedLM):
         }
 
     def get_model_info(self) -> dict[str, Any]:
-        measured = self.usage.describe()
+        measured = Usage.total([self.usage, *self._usage_elsewhere]).describe()
         if measured["kept_fraction"] is not None:
             logger.info("%s kept %.1f%% of the cache.", self.setting, 100 * measured["kept_fraction"])
         return super().get_model_info() | {
@@ -303,5 +330,11 @@ class KVCompressedLM(LoadedLM):
         }
 
 
-def _origin(request: Instance) -> tuple[str, int | None]:
-    return request.task_name or "", request.doc_id
+def _origins(requests: Sequence[Instance]) -> list[tuple[str, int | None]]:
+    """Each request's task and document. lm-eval pads a process's share by giving its last request again."""
+    origins, given = [], Counter[int]()
+    for request in requests:
+        given[id(request)] += 1
+        is_padding = given[id(request)] > (request.repeats or 1)
+        origins.append((PADDING if is_padding else request.task_name or "", request.doc_id))
+    return origins

@@ -1,9 +1,12 @@
 """Adds up what was measured, for lm-eval's results file."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from kv_lm_eval.engine import CacheSize
+
+PADDING = "(padding)"  # the task of a request that only evens out the processes' shares
 
 
 class Usage:
@@ -12,8 +15,18 @@ class Usage:
 
     def add(self, task: str, size: CacheSize, truncated: bool, scored: int = 0, scored_before: int = 0) -> None:
         """`scored` tokens were predicted from the compressed cache, and `scored_before` during prefill."""
+        if task == PADDING:
+            return
         counts = vars(size) | {"requests": 1, "truncated": truncated, "scored": scored, "before": scored_before}
         self.by_task.setdefault(task, Counter()).update(counts)
+
+    @classmethod
+    def total(cls, usages: Iterable["Usage"]) -> "Usage":
+        total = cls()
+        for usage in usages:
+            for task, sums in usage.by_task.items():
+                total.by_task.setdefault(task, Counter()).update(sums)
+        return total
 
     def describe(self) -> dict[str, Any]:
         by_task = {task: _describe(sums) for task, sums in self.by_task.items()}

@@ -172,3 +172,10 @@ def test_the_fixed_size_table(tmp_path, capsys):
     assert (baseline["cache size"], rows[1]["cache size"]) == (99, pytest.approx((99 + 99 + 20) / 3))
     assert rows[1]["perplexity change, %"] == pytest.approx(100 * (rows[1]["perplexity"] / baseline["perplexity"] - 1))
     assert [row for row in rows if row["best"]] == [min(rows, key=lambda row: row["perplexity"])]
+    assert {row["flags"] for row in rows} == {"truncated: 2"}
+
+
+def test_fixed_size_refuses_too_many_settings(tmp_path, capsys):
+    sizes = ",".join(map(str, range(16, 616)))
+    assert main(["fixed-size", "--fix_kv_sizes", sizes, "--output_dir", str(tmp_path)]) == 2
+    assert "limit of 1,000 settings" in capsys.readouterr().err

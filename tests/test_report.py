@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 from matplotlib.image import imread
 from openpyxl import load_workbook
-from test_runs import summary_of
+from test_statistics import summary_of
 
 from kv_lm_eval.report import print_tables, write_reports
 

@@ -1,4 +1,4 @@
-"""The store, resuming, and statistics."""
+"""The store, and resuming."""
 
 import json
 import shutil
@@ -6,7 +6,6 @@ import subprocess
 import sys
 import time
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,9 +16,7 @@ from kv_lm_eval.cli import main
 from kv_lm_eval.engine.fingerprint import model_identity
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.runs.scoring import Scorer
-from kv_lm_eval.runs.statistics import summarise
 from kv_lm_eval.runs.store import Store
-from kv_lm_eval.runs.study import Experiment, Outcome, Study
 from kv_lm_eval.runs.sweep import Sweep
 from kv_lm_eval.suites.contract import byte_tokenizer
 from longbench.v1 import LONGBENCH
@@ -194,37 +191,6 @@ def test_a_damaged_line_is_skipped_and_a_newer_format_refused(tmp_path, caplog):
         Store(tmp_path)
 
 
-def summary_of(scores):
-    """`scores` is {"method parameters": {task: the samples' scores}}."""
-    experiments = []
-    for label, tasks in scores.items():
-        method, _, parameters = label.partition(" ")
-        ratio = float(parameters.partition("=")[2] or 1)
-        cache = {"kept": 100 / ratio, "seen": 100, "bytes": 800 / ratio, "dense_bytes": 800, "shrunk": False}
-        outcomes = {(task, at): Outcome(str(x), cache, score=x) for task in tasks for at, x in enumerate(tasks[task])}
-        experiments.append(Experiment(label, method, parameters, outcomes=outcomes))
-    references = {task: [{}] * len(values) for task, values in scores["dense"].items()}
-    return summarise(Study(LONGBENCH, "m", "m", references=references, experiments=experiments))
-
-
-def test_the_interval_is_paired_and_tasks_weigh_the_same():
-    random = np.random.default_rng(0)
-    dense = {"qasper": random.random(400), "lcc": random.random(100)}
-    change = {task: random.normal(-0.02, 0.05, len(scores)) for task, scores in dense.items()}
-    cell = summary_of({"dense": dense, "h2o ratio=2": {task: dense[task] + change[task] for task in dense}}).cells[
-        "h2o ratio=2"
-    ]["All"]
-    mean = 50 * sum(values.mean() for values in change.values())
-    error = 50 * np.sqrt(sum(values.var() / len(values) for values in change.values()))
-    assert cell.difference == pytest.approx(mean)
-    assert cell.interval == pytest.approx((mean - 1.96 * error, mean + 1.96 * error), abs=0.15 * error)
-
-
-def test_means_that_papers_publish_are_blank_for_a_row_that_lacks_a_task():
-    cells = summary_of({"dense": {task: [1] for task in LONGBENCH.tasks}, "h2o ratio=2": {"lcc": [1]}}).cells
-    assert [row["English, mean of 16 tasks"].score for row in cells.values()] == [100, None]
-
-
 def test_runs_side_by_side_never_share_a_name(sweep, tmp_path, monkeypatch):
     """A second run starts and ends after the first has opened the store, and before it has stored anything."""
     sweep += ["--tasks", "lcc", "--limit", "1"]
@@ -241,20 +207,3 @@ def test_runs_side_by_side_never_share_a_name(sweep, tmp_path, monkeypatch):
     assert table(tmp_path / "out").items() > seen.items()
     kv_eval("report", tmp_path / "out")
     assert table(tmp_path / "out").items() > seen.items()
-
-
-def test_one_sample_has_no_interval():
-    assert summary_of({"dense": {"lcc": [1]}, "h2o ratio=2": {"lcc": [1]}}).cells["h2o ratio=2"]["All"].interval is None
-
-
-def test_the_tolerance_needs_the_whole_interval_and_every_sample():
-    summary = summary_of(
-        {
-            "dense": {"lcc": [0.5] * 40},
-            "h2o ratio=2": {"lcc": [0.495] * 40},
-            "h2o ratio=4": {"lcc": [0.2, 0.8] * 20},  # no loss on average, but uncertain
-            "h2o ratio=8": {"lcc": [0.5] * 30},  # unfinished
-        }
-    )
-    best = [summary.most_compressed_within(summary.by_method()["h2o"], points) for points in (0.1, 1, 20)]
-    assert [each and each.parameters for each in best] == [None, "ratio=2", "ratio=4"]

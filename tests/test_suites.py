@@ -88,7 +88,7 @@ def test_a_sweep_equals_separate_lm_eval_runs(folder, own_tasks, chat):
         }
         assert {name: row[name]["score"] for name in expected} == pytest.approx(expected, rel=1e-4)
         assert row["Mean"]["score"] == pytest.approx((expected["choice"] + expected["both"] + expected["reply"]) / 3)
-        assert row["choice f1"]["interval"] is None
+        assert row["choice f1"]["interval"] == ([0, 0] if method == "dense" else None)
         assert row["choice acc"]["interval"] is not None
 
 

@@ -15,8 +15,9 @@ from matplotlib.ticker import FuncFormatter, NullLocator
 
 from kv_lm_eval.report.tables import printable, spelled
 from kv_lm_eval.runs.benchmark import Column
+from kv_lm_eval.runs.comparison import Cell
 from kv_lm_eval.runs.files import replacing
-from kv_lm_eval.runs.statistics import Cell, Summary
+from kv_lm_eval.runs.statistics import Summary
 from kv_lm_eval.runs.study import Experiment
 
 _LEGEND_ROWS_PER_INCH = 3.8

@@ -109,10 +109,14 @@ def _print_comparison(summary: Summary, tolerance: float) -> None:
     if len(summary.columns.summary) > 1:
         scores = _by_setting(tables.scores([summary], detailed=False), summary)
         print(text.as_terminal(replace(scores, rows=[row | {"flags": ""} for row in scores.rows])) + "\n")
-    print(text.as_terminal(_by_setting(tables.overview([summary]), summary)))
+    overview = _by_setting(tables.overview([summary]), summary)
+    for row in overview.rows:
+        del row["pairs"]  # the flags give them, where they are fewer than the samples
+    print(text.as_terminal(overview))
     if verdicts := tables.within_tolerance([summary], tolerance).rows:
         listed = "; ".join(f"{row['method']}: {row['highest within']}" for row in verdicts)
-        print(tables.printable(f"\nMost compressed within {tolerance:g} of dense, interval included. {listed}."))
+        question = f"Most compressed within {tolerance:g} of dense in {summary.columns.headline.name}"
+        print(tables.printable(f"\n{question}, interval included. {listed}."))
 
 
 def print_tables(summaries: Sequence[Summary], tolerance: float) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kv_lm_eval.runs.benchmark import Column
-from kv_lm_eval.runs.statistics import RESAMPLES, Cell, Summary
+from kv_lm_eval.runs.comparison import Cell
+from kv_lm_eval.runs.statistics import Summary
 from kv_lm_eval.runs.study import Experiment
 
 EXAMPLES_PER_TASK = 3
@@ -69,16 +69,12 @@ def _measures(cell: Cell) -> dict[str, Any]:
         "MiB": None if cell.bytes is None else cell.bytes / 2**20,
         "shrunk": cell.shrunk,
         "samples": cell.samples,
+        "pairs": cell.pairs,
     }
 
 
-def _all_columns(summary: Summary) -> list[Column]:
-    columns = summary.columns
-    return list({column.name: column for column in [*columns.detailed, *columns.summary, columns.headline]}.values())
-
-
 def _decimals(summaries: Sequence[Summary]) -> dict[str, int]:
-    places = {column.name: column.decimals for summary in summaries for column in _all_columns(summary)}
+    places = {column.name: column.decimals for summary in summaries for column in summary.columns.distinct()}
     return places | dict.fromkeys(["score", "vs dense", "95% low", "95% high"], max(places.values(), default=2))
 
 
@@ -133,20 +129,23 @@ def intervals(summaries: Sequence[Summary]) -> Table:
     return Table(rows, _decimals(summaries))
 
 
+def _verdict(summary: Summary, experiments: Sequence[Experiment], tolerance: float) -> dict[str, Any]:
+    if best := summary.most_compressed_within(experiments, tolerance):
+        cell = summary.headline(best)
+        found: dict[str, Any] = {"highest within": best.parameters.split()[0], "measured ratio": 1 / (cell.size or 1)}
+        return found | {name: _measures(cell)[name] for name in ("vs dense", "95% low", "95% high", "samples")}
+    obstacles = [summary.why_no_verdict(experiment) for experiment in experiments]
+    return {"highest within": "none" if None in obstacles else f"unknown ({obstacles[0]})"}
+
+
 def within_tolerance(summaries: Sequence[Summary], tolerance: float) -> Table:
     """A row per method: its most compressed setting whose loss, interval included, is within the tolerance."""
     rows = []
     for summary in summaries:
         for family, experiments in summary.by_method().items():
-            best = summary.most_compressed_within(experiments, tolerance)
             row = {"model": summary.study.model, "method": family, "paras": spelled(summary.study.protocol)}
-            judged = any(cell.interval and cell.samples == cell.expected for cell in map(summary.headline, experiments))
-            found: dict[str, Any] = {"highest within": "none" if judged else "unknown (incomplete, or no interval)"}
-            if best:
-                cell = summary.headline(best)
-                found = {"highest within": best.parameters.split()[0], "measured ratio": 1 / (cell.size or 1)}
-                found |= {name: _measures(cell)[name] for name in ("vs dense", "95% low", "95% high", "samples")}
-            rows.append(row | {"tolerance": tolerance} | found)
+            row |= {"column": summary.columns.headline.name, "tolerance": tolerance}
+            rows.append(row | _verdict(summary, experiments, tolerance))
     return Table(rows, _decimals(summaries))
 
 
@@ -176,7 +175,7 @@ def facts(summary: Summary) -> dict[str, Any]:
         "notes": summary.notes(),
         "protocol": study.protocol,
         "scoring": {**study.scoring, "metric_version": study.benchmark.metric_version},
-        "intervals": f"95%, paired percentile bootstrap, {RESAMPLES} resamples",
+        "intervals": "95%, paired; a three-moment fit with one more sample at each end",
         **study.provenance,
         "settings": {
             each.name: {**each.setting, "prompt": each.compression} if each.compression else each.setting

@@ -1,8 +1,9 @@
 """What a benchmark tells the runner and the reports. It holds no model code."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -21,6 +22,14 @@ def percent(means: Any) -> Any:
     return 100 * means[..., 0]
 
 
+class Scale(StrEnum):
+    """What a column's numbers are, and so what a tolerance means for them."""
+
+    POINTS = "points"  # the mean of samples' scores from 0 to 100
+    PERPLEXITY = "perplexity"
+    UNKNOWN = "unknown"  # it gets no verdict
+
+
 @dataclass(frozen=True)
 class Column:
     """A score in a table: a statistic of some samples, or the weighted mean of those of its parts that have one."""
@@ -33,7 +42,19 @@ class Column:
     decimals: int = 2
     lower_is_better: bool = False
     only_whole: bool = False  # blank unless every sample is there, since readers hold it against papers
-    resampled: bool = True  # false where the statistic is no function of the samples, and so has no interval
+    per_sample: bool = True  # false where the statistic is no function of the samples, and so has no interval
+    scale: Scale | None = None  # of a `statistic` of your own; a column with parts has theirs
+
+    @property
+    def known_scale(self) -> Scale:
+        return self.scale or (Scale.POINTS if self.statistic is percent else Scale.UNKNOWN)
+
+    def leaves(self) -> Iterator["Column"]:
+        """The columns without parts that this one is made of."""
+        if not self.parts:
+            yield self
+        for part in self.parts:
+            yield from part.leaves()
 
 
 @dataclass(frozen=True)
@@ -41,6 +62,9 @@ class Columns:
     detailed: Sequence[Column]
     summary: Sequence[Column]
     headline: Column  # the one that is plotted and held against the tolerance
+
+    def distinct(self) -> list[Column]:
+        return list({column.name: column for column in [*self.detailed, *self.summary, self.headline]}.values())
 
 
 class Benchmark(ABC):
@@ -56,6 +80,10 @@ class Benchmark(ABC):
     @abstractmethod
     def columns(self, references: Mapping[str, Sequence[Reference]]) -> Columns:
         """How the samples of these tasks add up."""
+
+    def answer(self, output: Any) -> Any:
+        """The part of an output that can be identical to dense's, or None."""
+        return output if self.has_answers else None
 
     def official_samples(self, task: str) -> int | None:
         return None

@@ -1,31 +1,14 @@
-"""Scores, paired differences from dense, and the highest ratio within a tolerance."""
+"""A study's cells, what a reader must know about its rows, and the highest ratio within a tolerance."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from kv_lm_eval.runs.benchmark import Column, Columns
-from kv_lm_eval.runs.study import BASELINES, Experiment, Outcome, Study
-
-RESAMPLES = 2000
-_FEW_SAMPLES = 30
-
-
-@dataclass(frozen=True)
-class Cell:
-    score: float | None
-    samples: int
-    expected: int  # samples in the study
-    difference: float | None = None  # from dense, on the samples that both have
-    interval: tuple[float, float] | None = None  # 95%, of the difference
-    identical: float | None = None  # the share of those samples whose output equals dense's
-    kept_fraction: float | None = None
-    bytes: float | None = None  # per sample
-    size: float | None = None  # bytes over dense's; the kept fraction, where the reader's bytes are unknown
-    shrunk: float | None = None
+from kv_lm_eval.runs.benchmark import Columns, Scale
+from kv_lm_eval.runs.comparison import Cell, Comparison
+from kv_lm_eval.runs.study import BASELINES, Experiment, Study
+from kv_lm_eval.runs.versions import Superseded, superseded_methods
 
 
 @dataclass(frozen=True)
@@ -33,6 +16,7 @@ class Summary:
     study: Study
     columns: Columns
     cells: dict[str, dict[str, Cell]]  # by experiment and column name
+    superseded: Mapping[str, Sequence[Superseded]]  # by experiment name
 
     def headline(self, experiment: Experiment) -> Cell:
         return self.cells[experiment.name][self.columns.headline.name]
@@ -52,14 +36,8 @@ class Summary:
             notes.append(
                 f"Sample counts are not the official ones, so scores do not compare with published ones: {listed}."
             )
-        if any(experiment.setting.get("online") for experiment in self.study.experiments):
-            notes.append(
-                "An online setting's cache is measured at a sample's end, with the tokens fed after the context."
-            )
-        counts = [len(leaf.samples) for leaf in _leaves(self.columns.headline) if leaf.samples]
-        headlines = (self.headline(experiment) for experiment in self.study.experiments)
-        if self.by_method() and any(cell.interval for cell in headlines) and min(counts, default=0) < _FEW_SAMPLES:
-            notes.append(f"With fewer than {_FEW_SAMPLES} samples in a group, bootstrap intervals are too narrow.")
+        if self.study.benchmark.paired and any(each.setting.get("online") for each in self.study.experiments):
+            notes.append("With an online setting, every row's cache is counted at the end of the sample.")
         return notes
 
     def remarks(self, experiment: Experiment) -> dict[str, Any]:
@@ -83,11 +61,18 @@ class Summary:
         partial = [f"{task} {count}/{total[task]}" for task, count in done.items() if 0 < count < total[task]]
         unfinished = sum(outcome.unfinished for outcome in experiment.outcomes.values())
         computed = any(outcome.cache and outcome.cache.get("computed") for outcome in experiment.outcomes.values())
+        tasks = self.study.provenance.get("tasks", {})
+        truncated = sum(facts.get("truncated", 0) for task, facts in tasks.items() if done.get(task))
+        headline = self.headline(experiment)
+        unpaired = self.study.dense is not None and headline.pairs < headline.samples
         found = {
+            "superseded": ", ".join(map(str, self.superseded[experiment.name])),
             "bytes": "computed" * computed,
             "missing": ", ".join(missing),
             "partial": ", ".join(partial),
+            "pairs with dense": f"{headline.pairs}/{headline.samples}" if unpaired else "",
             "unfinished thinking": unfinished,
+            "truncated": 0 if experiment.compression else truncated,  # a compressed prompt has its own count
             "cut to fit the reader": experiment.compression.get("truncated"),
         }
         return "; ".join(f"{name}: {value}" for name, value in found.items() if value)
@@ -103,113 +88,43 @@ class Summary:
             members.sort(key=lambda experiment: -(self.headline(experiment).size or 0))
         return families
 
+    def why_no_verdict(self, experiment: Experiment) -> str | None:
+        """None if the experiment can be held against a tolerance."""
+        cell = self.headline(experiment)
+        if self.superseded[experiment.name]:
+            return "superseded"
+        if cell.pairs < cell.expected:
+            return f"{cell.pairs} of {cell.expected} pairs"
+        if cell.scale is Scale.UNKNOWN:
+            return "the metric has no known scale"
+        return "no interval" if cell.interval is None else None
+
     def most_compressed_within(self, experiments: Sequence[Experiment], tolerance: float) -> Experiment | None:
-        """The last of `experiments` that is complete, and whose whole interval lies within the tolerance."""
-
-        def passes(cell: Cell) -> bool:
-            if cell.interval is None or cell.samples < cell.expected:
-                return False
-            return (
-                cell.interval[1] if self.columns.headline.lower_is_better else -cell.interval[0]
-            ) <= tolerance + 1e-9
-
-        return next((each for each in reversed(experiments) if passes(self.headline(each))), None)
-
-
-@lru_cache(maxsize=2)
-def _resampling(count: int, stream: str) -> np.ndarray:
-    """Each sample's weight in the mean, and then in each resample's. The same column always gets the same draws."""
-    generator = np.random.default_rng([count, *stream.encode()])
-    drawn = generator.integers(count, size=(RESAMPLES, count)) + count * np.arange(RESAMPLES)[:, None]
-    drawn = np.bincount(drawn.ravel(), minlength=RESAMPLES * count).reshape(RESAMPLES, count)
-    return np.vstack([np.ones(count), drawn]) / count
+        """The last of `experiments` that gets a verdict, and whose interval allows no loss beyond the tolerance."""
+        for experiment in reversed(experiments):
+            interval = self.headline(experiment).interval
+            if interval is None or self.why_no_verdict(experiment):
+                continue
+            low, high = interval
+            worst_loss = high if self.columns.headline.lower_is_better else -low
+            if worst_loss <= tolerance + 1e-9:
+                return experiment
+        return None
 
 
-def _scores(outcomes: Sequence[Outcome]) -> np.ndarray:
-    return np.array([outcome.score for outcome in outcomes], dtype=float).reshape(len(outcomes), -1)
+def _showing_version(experiment: Experiment, superseded: Sequence[Superseded]) -> Experiment:
+    """The version becomes a parameter, which keeps the row apart from today's method in tables and plots."""
+    if not superseded:
+        return experiment
+    version = "version=" + "+".join(str(each.version) for each in superseded)
+    if version in experiment.parameters.split():  # it was read from prediction files
+        return experiment
+    return replace(experiment, parameters=f"{experiment.parameters} {version}".strip())
 
 
-@dataclass(frozen=True)
-class _Leaf:
-    """One experiment on the samples of one column without parts."""
-
-    score: float | None
-    differences: np.ndarray | None  # the observed one, then one per resample; NaN where there is no interval
-    counts: np.ndarray  # see _cell
-
-
-def _leaf(column: Column, experiment: Experiment, dense: Experiment | None) -> _Leaf:
-    own = [experiment.outcomes[sample] for sample in column.samples if sample in experiment.outcomes]
-    baseline = dense.outcomes if dense else {}
-    paired = [sample for sample in column.samples if sample in experiment.outcomes and sample in baseline]
-    differences = None
-    if paired:
-        ours, theirs = (
-            _scores([outcomes[sample] for sample in paired]) for outcomes in (experiment.outcomes, baseline)
-        )
-        weights = _resampling(len(paired), str(paired[0]))
-        differences = column.statistic(weights @ ours) - column.statistic(weights @ theirs)
-        if len(paired) < 2 or not column.resampled:
-            differences[1:] = np.nan
-    identical = sum(experiment.outcomes[sample].output == baseline[sample].output for sample in paired)
-    caches = [outcome.cache for outcome in own if outcome.cache]
-    sizes = [sum(cache[name] for cache in caches) for name in ("kept", "seen", "bytes", "dense_bytes", "shrunk")]
-    score = float(column.statistic(_scores(own).sum(0) / len(own))) if own else np.nan
-    counts = np.array([len(own), len(column.samples), len(paired), identical, len(caches), *sizes])
-    return _Leaf(score if np.isfinite(score) else None, differences, counts)
-
-
-def _leaves(column: Column) -> Iterator[Column]:
-    if not column.parts:
-        yield column
-    for part in column.parts:
-        yield from _leaves(part)
-
-
-def _combine(column: Column, value: Callable[[Column], Any]) -> Any:
-    if not column.parts:
-        return value(column)
-    present = [(part.weight, result) for part in column.parts if (result := _combine(part, value)) is not None]
-    return (
-        sum(weight * result for weight, result in present) / sum(weight for weight, _ in present) if present else None
-    )
-
-
-def _cell(column: Column, leaves: dict[int, _Leaf], has_answers: bool) -> Cell:
-    counts = sum((leaves[id(leaf)].counts for leaf in _leaves(column)), np.zeros(10)).tolist()
-    samples, expected, paired, identical, measured, kept, seen, held, dense_bytes, shrunk = counts
-    if column.only_whole and samples < expected:
-        return Cell(None, int(samples), int(expected))
-    differences = _combine(column, lambda leaf: leaves[id(leaf)].differences)
-    interval = None
-    if differences is not None and np.isfinite(differences).all():
-        low, high = np.percentile(differences[1:], [2.5, 97.5]).tolist()
-        interval = low, high
-    return Cell(
-        score=_combine(column, lambda leaf: leaves[id(leaf)].score),
-        samples=int(samples),
-        expected=int(expected),
-        difference=None if differences is None or not np.isfinite(differences[0]) else float(differences[0]),
-        interval=interval,
-        identical=identical / paired if paired and has_answers else None,
-        kept_fraction=kept / seen if seen else None,
-        bytes=held / measured if measured and (dense_bytes or not seen) else None,
-        size=held / dense_bytes if dense_bytes else kept / seen if seen else None,
-        shrunk=shrunk / measured if measured else None,
-    )
-
-
-@np.errstate(divide="ignore", invalid="ignore")  # a metric that no sample has is blank
 def summarise(study: Study) -> Summary:
-    """Intervals are a paired percentile bootstrap, resampled within each column that has no parts."""
-    columns, dense = study.benchmark.columns(study.references), study.dense
-    shown = [*columns.detailed, *columns.summary, columns.headline]
-    leaves: dict[str, dict[int, _Leaf]] = {experiment.name: {} for experiment in study.experiments}
-    for key, leaf in {id(leaf): leaf for column in shown for leaf in _leaves(column)}.items():
-        for experiment in study.experiments:
-            leaves[experiment.name][key] = _leaf(leaf, experiment, dense)
-    cells = {
-        name: {column.name: _cell(column, own, study.benchmark.has_answers) for column in shown}
-        for name, own in leaves.items()
-    }
-    return Summary(study, columns, cells)
+    superseded = superseded_methods(study.experiments)
+    study = replace(study, experiments=[_showing_version(each, superseded[each.name]) for each in study.experiments])
+    columns, comparison = study.benchmark.columns(study.references), Comparison(study)
+    cells = {experiment.name: comparison.cells(experiment, columns.distinct()) for experiment in study.experiments}
+    return Summary(study, columns, cells, superseded)

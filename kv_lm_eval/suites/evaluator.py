@@ -28,7 +28,8 @@ from kv_lm_eval.runs.files import digest
 from kv_lm_eval.runs.processes import Processes
 from kv_lm_eval.runs.prompts import Keep, Prompt, Task
 from kv_lm_eval.suites.session import Session
-from kv_lm_eval.suites.zeroshot import AGGREGATES
+from kv_lm_eval.suites.task_code import task_code_digests
+from kv_lm_eval.suites.zeroshot import AGGREGATES, RULER_MEAN
 
 _LM_EVAL_SEED = 1234  # its default for NumPy, torch and few-shot draws
 
@@ -100,13 +101,19 @@ class _StoredLM(KVCompressedLM):
         return results
 
 
+def _aggregate_name(aggregate: Any) -> str:
+    name = getattr(aggregate, "__name__", "other")
+    is_rulers = name == "aggregate_metrics" and aggregate.__module__.startswith("lm_eval.tasks.ruler.")
+    return RULER_MEAN if is_rulers else name
+
+
 def _metrics(task: Any) -> list[dict[str, Any]]:
     filters = [each["name"] for each in task.get_config("filter_list") or []] or ["none"]
     return [
         {
             "name": name,
             "filter": each,
-            "aggregate": getattr(aggregate, "__name__", "other"),
+            "aggregate": _aggregate_name(aggregate),
             "lower_is_better": task.higher_is_better()[name] is False,
         }
         for each in filters
@@ -118,6 +125,8 @@ def _answer(sample: dict[str, Any]) -> Any:
     """What is compared with dense's: the likeliest choice, or else the responses."""
     responses = [each[0] for each in sample["resps"]]
     if len(responses) > 1 and all(isinstance(each, tuple) for each in responses):
+        if "acc_mutual_info" in sample:  # the second half scores the choices without their context
+            responses = responses[: len(responses) // 2]
         return int(np.argmax([logprob for logprob, _ in responses]))
     return responses
 
@@ -137,6 +146,7 @@ class Evaluator:
             raise unknown_name("lm-eval task", name, manager.all_tasks, where="see `lm_eval ls tasks`")
         self.loaded: dict[str, Any] = {}
         self.groups: dict[str, tuple[str, bool]] = {}  # the task's column in the summary, and whether sizes weigh
+        self.code: dict[str, list[str]] = {}
         self._seed()
         for name in self.options.tasks:
             with (
@@ -151,6 +161,7 @@ class Evaluator:
                     task, (name, group.aggregate_metric_list[0].weight_by_size) if pooled else (task, False)
                 )
             self.loaded |= found["tasks"]
+            self.code |= {task: task_code_digests(loaded) for task, loaded in found["tasks"].items()}
         self.model = _StoredLM(session)
 
     def _data_folder(self) -> Path:
@@ -191,18 +202,21 @@ class Evaluator:
             )  # its value depends on all documents
             rules = digest(
                 re.sub(" at 0x[0-9a-f]+", "", json.dumps(config, default=str)),
+                self.code[name],
                 version("lm_eval"),
                 whole and len(requests),
             )
             if task.get_config("output_type") == "generate_until":
                 generation = self.session.engine.model.generation_config.to_diff_dict() | {"transformers_version": ""}
                 rules = digest(rules, generation, RULES)
+            truncated = {request.doc_id for request in self.model.truncated(task.instances)}
             prompts = [
                 Prompt(
                     array("I"),
                     0,
                     {"task": name, "document": number}
                     | ({} if place else {"metrics": metrics, "group": self.groups[name]}),
+                    truncated=number in truncated,
                     identity=digest(rules, number, own[0].doc, [request.args for request in own]),
                 )
                 for place, (number, own) in enumerate(requests.items())
@@ -261,5 +275,7 @@ class Evaluator:
                 value = by_filter[metric["filter"]].get(metric["name"])
                 if metric["aggregate"] not in AGGREGATES:
                     value = results["results"][name].get(f"{metric['name']},{metric['filter']}")
+                elif metric["aggregate"] == RULER_MEAN and value == -1:  # the document has another length
+                    value = None
                 numbers += map(float, (0, 0) if value is None else value if isinstance(value, tuple) else (value, 1))
             yield document, {"answer": _answer(next(iter(by_filter.values()))), "metrics": numbers}

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kv_lm_eval.errors import UsageError
-from kv_lm_eval.runs.benchmark import Benchmark, Column, Columns, Protocol, Reference
+from kv_lm_eval.runs.benchmark import Benchmark, Column, Columns, Protocol, Reference, Scale
 from kv_lm_eval.runs.files import digest
 from kv_lm_eval.runs.prompts import Prompt, Task
 from kv_lm_eval.runs.study import Study
+from kv_lm_eval.sizes import check_size
 from kv_lm_eval.suites import options as shared
 from kv_lm_eval.suites.perplexity import CORRECT, per_token, perplexity, score_windows
 from kv_lm_eval.suites.texts import books
@@ -35,10 +36,12 @@ class FixedSize(Benchmark):
         """The protocol takes the plain mean over books."""
         every = [(("books", index),) for index in range(len(references["books"]))]
         by_book = [
-            Column(f"book {at + 1}", book, statistic=perplexity, lower_is_better=True) for at, book in enumerate(every)
+            Column(f"book {at + 1}", book, statistic=perplexity, lower_is_better=True, scale=Scale.PERPLEXITY)
+            for at, book in enumerate(every)
         ]
         mean = Column("perplexity", parts=tuple(by_book), lower_is_better=True)
-        accuracy = Column("accuracy", parts=tuple(Column("", book, statistic=per_token(CORRECT)) for book in every))
+        accuracies = [Column("", book, statistic=per_token(CORRECT), scale=Scale.POINTS) for book in every]
+        accuracy = Column("accuracy", parts=tuple(accuracies))
         return Columns([*by_book, mean], [mean, accuracy], mean)
 
     def notes(self, study: Study) -> list[str]:
@@ -47,7 +50,7 @@ class FixedSize(Benchmark):
         return [f"The model has {trained} positions, so the rest of each book is extrapolation."] * bool(beyond)
 
     def table(self, summary: "Summary") -> list[dict[str, Any]]:
-        study, rows = summary.study, []
+        study, rows, comparable = summary.study, [], []
         baseline = summary.cells[study.experiments[0].name]
         for experiment in study.experiments:
             cells = summary.cells[experiment.name]
@@ -70,8 +73,10 @@ class FixedSize(Benchmark):
                     100 * difference / dense if difference is not None and dense and complete else None
                 )
             rows.append(row | {"best": "", "flags": summary.flags(experiment)})
+            if len(experiment.outcomes) == len(study.references["books"]) and not summary.superseded[experiment.name]:
+                comparable.append(rows[-1])
         for size in {row["size"] for row in rows} - {None}:
-            rivals = [row for row in rows if row["size"] == size and not row["flags"]]
+            rivals = [row for row in comparable if row["size"] == size]
             if rivals:
                 min(rivals, key=lambda row: row["perplexity"])["best"] = "best"
         return rows
@@ -91,6 +96,7 @@ def _settings(options: argparse.Namespace) -> list["Setting"]:
             sloped = "keep_ratio" in Setting.parameter_names(name) and not own.keys() & {"keep_ratio", "num_recent"}
             ratios = [{"keep_ratio": ratio} for ratio in options.keep_ratios] if sloped else [{}]
             settings += [Setting.create(name, **(common | ratio | own)) for ratio in ratios]
+            check_size("settings", len(settings) - 1, "The sweep")
     return list(dict.fromkeys(settings))
 
 
@@ -103,10 +109,11 @@ def _run(options: argparse.Namespace) -> None:
     session.extend(options.max_tokens)
     for number, text in enumerate(texts, 1):
         start = text[: _CHARACTERS_PER_TOKEN * options.max_tokens]
-        tokens = session.engine.tokenizer.encode(start, verbose=False)[: options.max_tokens]
-        if len(tokens) < 2:
+        tokens = session.engine.tokenizer.encode(start, verbose=False)
+        if min(len(tokens), options.max_tokens) < 2:
             raise UsageError(f"Book {number} has fewer than two tokens.")
-        prompts.append(Prompt(array("I", tokens), 1))
+        truncated = len(tokens) > options.max_tokens or len(start) < len(text)
+        prompts.append(Prompt(array("I", tokens[: options.max_tokens]), 1, truncated=truncated))
     source = {"checksum": digest([prompt.tokens.tolist() for prompt in prompts]), "trained_positions": trained}
     shown = {"protocol": "streaming", "max_tokens": options.max_tokens, "skip_layers": options.skip_layers}
     session.run(

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from kv_lm_eval.errors import UsageError
-from kv_lm_eval.runs.benchmark import Benchmark, Columns, Protocol, Reference, task_column
+from kv_lm_eval.runs.benchmark import Benchmark, Columns, Protocol, Reference, Scale, task_column
 from kv_lm_eval.runs.files import digest, encodable
 from kv_lm_eval.runs.prompts import Keep, Prompt, Task
 from kv_lm_eval.runs.rows import FORMATS
@@ -65,12 +65,12 @@ class Perplexity(Benchmark):
         [pooled] = (task_column(task, windows) for task, windows in references.items())
         cost = replace(pooled, lower_is_better=True, decimals=4)
         columns = [
-            replace(cost, name="perplexity", statistic=perplexity, decimals=3),
+            replace(cost, name="perplexity", statistic=perplexity, decimals=3, scale=Scale.PERPLEXITY),
             replace(
                 cost, name="bits per byte", statistic=lambda means: means[..., NLL] / math.log(2) / means[..., BYTES]
             ),
             replace(cost, name="KL from dense", statistic=per_token(DIVERGENCE, 1)),
-            replace(pooled, name="top-1 agreement", statistic=per_token(AGREED)),
+            replace(pooled, name="top-1 agreement", statistic=per_token(AGREED), scale=Scale.POINTS),
         ]
         return Columns(columns, columns, columns[0])
 

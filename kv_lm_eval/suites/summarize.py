@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from kv_lm_eval.chat import configured_ends
 from kv_lm_eval.errors import UsageError
-from kv_lm_eval.runs.benchmark import Benchmark, Column, Columns, Protocol, Reference, task_column
+from kv_lm_eval.runs.benchmark import Benchmark, Column, Columns, Protocol, Reference, Scale, task_column
+from kv_lm_eval.runs.comparison import Comparison
 from kv_lm_eval.runs.downloads import hub_rows, longbench_file
 from kv_lm_eval.runs.files import Row, digest, encodable, write_text
 from kv_lm_eval.runs.prompts import Keep, Prompt, Task, Text
@@ -118,7 +119,7 @@ class Summarize(Benchmark):
     def columns(self, references: Mapping[str, Sequence[Reference]]) -> Columns:
         every = task_column(_SUMMARIES, references[_SUMMARIES])
         columns: list[Column] = [
-            replace(every, name=name, statistic=_number(place)) for place, name in enumerate(ROUGES)
+            replace(every, name=name, statistic=_number(place), scale=Scale.POINTS) for place, name in enumerate(ROUGES)
         ]
         if _TIMING in references:
             timed = task_column(_TIMING, references[_TIMING])
@@ -130,11 +131,12 @@ class Summarize(Benchmark):
         from kv_lm_eval.report.tables import Table
         from kv_lm_eval.report.text import as_csv
 
-        rows = []
+        rows, comparison = [], Comparison(summary.study)
         for experiment in summary.study.experiments:
             for (task, index), outcome in experiment.outcomes.items():
                 if task == _SUMMARIES and outcome.cache:
-                    row = {"setting": experiment.label, "sample": index, "cache MiB": outcome.cache["bytes"] / 2**20}
+                    [cache] = comparison.caches(experiment, [(task, index)])
+                    row = {"setting": experiment.label, "sample": index, "cache MiB": cache["bytes"] / 2**20}
                     row |= {name: 100 * score for name, score in zip(ROUGES, outcome.score, strict=True)}
                     if timed := experiment.outcomes.get((_TIMING, index)):
                         row |= {"seconds": timed.score[0], "tokens/s": timed.score[1] / timed.score[0]}

@@ -7,7 +7,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kv_lm_eval.runs.benchmark import Benchmark, Column, Columns, Reference, task_column
+from kv_lm_eval.runs.benchmark import Benchmark, Column, Columns, Reference, Scale, task_column
 from kv_lm_eval.runs.files import write_jsonl
 from kv_lm_eval.runs.study import Study
 
@@ -43,13 +43,15 @@ def _rouge(means: Any) -> Any:
 
 class Niah(Benchmark):
     name = "niah"
+    metric_version = 2
 
     def score(self, task: str, output: str, reference: Reference, options: Mapping[str, Any]) -> list[float]:
         from rouge_score.rouge_scorer import RougeScorer
 
         wanted = words(reference["answer"])
-        rouge = RougeScorer(["rouge1"], use_stemmer=True).score(reference["needle"], output)
-        return [len(wanted & words(output)) / len(wanted), rouge["rouge1"].fmeasure]
+        # Against the whole needle, echoing the question would beat the answer. Precision would favour a short guess.
+        rouge = RougeScorer(["rouge1"], use_stemmer=True).score(reference["answer"], output)
+        return [len(wanted & words(output)) / len(wanted), rouge["rouge1"].recall]
 
     def columns(self, references: Mapping[str, Sequence[Reference]]) -> Columns:
         """Averages pool their samples, so that one trial per cell still gives them an interval."""
@@ -60,7 +62,7 @@ class Niah(Benchmark):
             for (needle, length), own in groupby(places, lambda place: place[:2])
         ]
         recall = Column("Recall", parts=tuple(pooled))
-        rouge = Column("ROUGE-1", parts=tuple(replace(each, statistic=_rouge) for each in pooled))
+        rouge = Column("ROUGE-1", parts=tuple(replace(each, statistic=_rouge, scale=Scale.POINTS) for each in pooled))
         return Columns(list(cells.values()), [*pooled, recall, rouge], recall)
 
     def notes(self, study: Study) -> list[str]:

@@ -3,6 +3,7 @@ import re
 import shutil
 import subprocess
 from html.parser import HTMLParser
+from random import Random
 
 import pytest
 from running import PROSE, engine_calls, kv_eval, longbench_rows, read_rows, table, write_rows
@@ -57,9 +58,7 @@ def test_trials_differ_and_more_trials_extend_a_run():
 def test_a_right_short_answer_gets_full_marks():
     needle = NEEDLES["standard"]
     reference = {"answer": needle.answer, "needle": needle.text}
-    assert NIAH.score("", " eat a sandwich and sit in Dolores Park on a sunny day.", reference, {}) == pytest.approx(
-        [1, 8 / 11]
-    )
+    assert NIAH.score("", " eat a sandwich and sit in Dolores Park on a sunny day.", reference, {}) == [1, 1]
     assert NIAH.score("", "Sit in Dolores Park!", reference, {})[0] == pytest.approx(4 / 11)
 
 
@@ -89,6 +88,23 @@ def test_more_depths_extend_a_study_and_another_needle_or_haystack_starts_one(fo
     kv_eval(*run, "--context_lengths", 500, "--answer_prefix", "It is")
     kv_eval(*run, "--context_lengths", 600, "--haystack", tmp_path / "other.txt")
     assert [row["Recall"]["samples"] for row in table(tmp_path, "niah").values()] == [3, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong"),
+    [
+        ("number", "the code of the vault."),
+        ("word", "The zookeeper's oldest tortoise is called"),
+        ("standard", "The best thing to do in San Francisco is"),
+        ("standard", "sit in a park on a sunny day"),
+    ],
+)
+def test_no_column_rewards_a_wrong_answer(name, wrong):
+    needle = NEEDLES[name].drawn(Random(0))
+    reference = {"needle": needle.text, "answer": needle.answer}
+    for right in (f" {needle.answer}.", f"{needle.answer}. That is what the book says, somewhere near its middle."):
+        assert NIAH.score("", right, reference, {}) == [1, 1]
+    assert max(NIAH.score("", wrong, reference, {})) <= (0.8 if name == "standard" else 0)
 
 
 def test_default_lengths_beyond_the_model_are_skipped_and_counted(folder, tmp_path, capsys):

@@ -113,7 +113,8 @@ class SimulatedCuda(ExitStack):
         self.allocated = Counter()  # bytes, by device
         self.unknown = 0
         self.sync_mode = 0
-        self.stream = self.streams_made = 0  # streams are numbers, and 0 is the default one
+        self.stream = None  # the current one; None is the default
+        self.streams_made = 0
         self.ambient = None  # the device of the current call
         self.target = None  # the device that it names
         self.tape = None  # the kernels of the current capture
@@ -158,7 +159,7 @@ class SimulatedCuda(ExitStack):
             "synchronize": lambda *_: self.wait(),
             "get_sync_debug_mode": lambda: self.sync_mode,
             "set_sync_debug_mode": partial(setattr, self, "sync_mode"),
-            "Stream": self._new_stream,
+            "Stream": self._stream_class(),
             "current_stream": lambda *_: self.stream,
             "set_stream": partial(setattr, self, "stream"),
             "is_current_stream_capturing": lambda: self.tape is not None,
@@ -169,9 +170,14 @@ class SimulatedCuda(ExitStack):
     def _used_bytes(self, device=0):
         return self.allocated[self.named(device)]
 
-    def _new_stream(self, *_):
-        self.streams_made += 1
-        return self.streams_made
+    def _stream_class(self):
+        gpu = self
+
+        class Stream:  # a class, since modules that are imported meanwhile use it in annotations
+            def __init__(self, *_, **__):
+                gpu.streams_made += 1
+
+        return Stream
 
     @contextmanager
     def measure(self):

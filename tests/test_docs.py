@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from running import PROSE, ROOT, longbench_rows, write_letters_task, write_rows
@@ -65,6 +66,9 @@ def run(words):
     match words:
         case ["lm_eval", *arguments]:
             return run_lm_eval(arguments)
+        case ["kv-eval", "selftest", *_]:  # it takes minutes, and has tests of its own
+            with mock.patch("kv_lm_eval.suites.selftest.run_selftest", return_value=0):
+                return main(words[1:])
         case ["kv-eval" | "kv_lm_eval", name, *_]:
             rows = ["--limit", "1"] * (name == "longbench" and "--inspect" not in words)
             return main([*words[1:], *SMALL[name].split(), *rows])

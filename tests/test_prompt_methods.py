@@ -319,8 +319,11 @@ def test_a_users_scorer_runs_and_is_checked(model, monkeypatch):
     @dataclass(frozen=True, kw_only=True)
     class HighestId(Scorer):
         extra: int = 0
+        poisoned: bool = False
 
         def score(self, model, chunks):
+            if self.poisoned:
+                return [np.full(len(chunk.ids), np.nan) for chunk in chunks]
             return [chunk.ids + [0] * self.extra for chunk in chunks]
 
     monkeypatch.setattr(CompressorFactory, "_registered", {})
@@ -329,6 +332,8 @@ def test_a_users_scorer_runs_and_is_checked(model, monkeypatch):
     assert kept == [np.argmax(model.encode(SHORT))]
     with pytest.raises(UsageError, match="one score per token"):
         CompressorFactory.create("highest:extra=1", model).compress(SHORT, target_token=1)
+    with pytest.raises(UsageError, match="score gave NaN"):
+        CompressorFactory.create("highest:poisoned=true", model).compress(SHORT, target_token=1)
 
 
 @pytest.mark.parametrize(

@@ -155,7 +155,7 @@ def test_a_failed_capture_is_cleaned_up_and_remembered(hook, reason, captures, s
         for _ in range(2):
             assert engine.generate([request], ["dense"], **ENDLESS) == expected
     assert reason in engine.graphs.refusal
-    assert (cost.captures, gpu.stream, gpu.sync_mode) == (captures, 0, 0)
+    assert (cost.captures, gpu.stream, gpu.sync_mode) == (captures, None, 0)
 
 
 def test_captures_share_one_stream(simulate):

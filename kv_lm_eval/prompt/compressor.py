@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from kv_lm_eval.errors import NonFiniteLogitsError, UsageError
+from kv_lm_eval.plugins import is_built_in
 from kv_lm_eval.prompt.base import Chunk, Chunked, Pieces, PromptMethod, Pruner, Scorer, ZeroShot
 from kv_lm_eval.prompt.budget import PromptBudget
 from kv_lm_eval.prompt.context import Context
@@ -55,6 +56,8 @@ class PromptCompressor:
         if [scores.shape for scores in found] != [(len(chunk.ids),) for chunk in chunks]:
             raise UsageError(f"{self.method.shown_name()} should give each chunk one score per token.")
         if not all(np.isfinite(scores).all() for scores in found):
+            if not is_built_in(type(self.method)):
+                raise UsageError(f"{self.method.shown_name()}.score gave NaN or infinite scores.")
             raise NonFiniteLogitsError(self.method.shown_name())
         parts = iter(found)
         joined = (np.concatenate([np.zeros(0), *islice(parts, len(context.chunks))]) for context in contexts)

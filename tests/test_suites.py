@@ -170,6 +170,7 @@ def test_summaries(folder, llama, tmp_path, dataset):
     assert dense["tokens/s"]["score"] == pytest.approx(
         len(stock_generation(llama, prompt, max_new_tokens=8)) / dense["seconds"]["score"]
     )
+    assert dense["seconds"]["size"] == 1  # its place in the plot
     with next(tmp_path.glob("tables/*_samples.csv")).open(newline="") as file:
         rows = list(csv.DictReader(file))
     assert len(rows) == 8

@@ -98,7 +98,7 @@ def time_alone(
             start = time.perf_counter()
             [[answer]] = engine.generate([prompt.request()], [setting], **options)
             seconds = math.nan if setting.recoder else time.perf_counter() - start
-            keep(index, column, {"output": [seconds, len(answer.tokens)], "cache": None})
+            keep(index, column, {"output": [seconds, len(answer.tokens)], "cache": vars(answer.cache)})
 
 
 def _number(place: int, scale: float = 100) -> Any:

@@ -238,6 +238,6 @@ for run in (main, *(lambda arguments, x=x: run_command(x, arguments) for x in (c
             run(arguments)
         except SystemExit:
             pass
-assert not {"torch", "transformers", "lm_eval", "matplotlib"} & set(sys.modules)
+assert not {"torch", "transformers", "lm_eval", "matplotlib", "pyarrow", "datasets"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)

@@ -103,7 +103,7 @@ def predict(parser: argparse.ArgumentParser) -> None:
 
 
 def evaluate(parser: argparse.ArgumentParser) -> None:
-    """Score prediction folders, ours or the official tools'. Needs no model."""
+    """Score prediction folders, ours, the official tools' or KVCache-Factory's. Needs no model."""
 
     def run(options: argparse.Namespace) -> None:
         from longbench.evaluation import evaluate

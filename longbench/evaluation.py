@@ -1,4 +1,4 @@
-"""`eval.py`: finds prediction folders, filters and scores them, and writes the workbooks or a view."""
+"""`eval.py`: filters and scores prediction folders, and writes the workbooks or a view."""
 
 import argparse
 from collections.abc import Iterator, Sequence
@@ -7,30 +7,15 @@ from pathlib import Path
 
 from kv_lm_eval.errors import UsageError, unknown_name
 from kv_lm_eval.report import tables, write_reports
-from kv_lm_eval.runs.files import Row
-from kv_lm_eval.runs.predictions import PredictionFolder, read_predictions
+from kv_lm_eval.runs.files import Row, digest, file_name
+from kv_lm_eval.runs.outputs import drafting
+from kv_lm_eval.runs.prediction_folders import PredictionFolder, as_studies
 from kv_lm_eval.runs.statistics import Summary
 from kv_lm_eval.runs.study import BASELINES, Experiment, Study
-from kv_lm_eval.suites.rescoring import score_studies
+from kv_lm_eval.suites.rescoring import read_folders, rescoring
+from longbench.layouts import find_folders
 from longbench.sources import chosen_tasks
 from longbench.suite import Suite
-
-
-def _folder(suite: Suite, name: str, path: Path, compressor: str = "") -> PredictionFolder:
-    tasks = {f"{task}.jsonl" if compressor else suite.prediction_file(task): task for task in suite.tasks}
-    paths = sorted(path.glob("[!.]*.jsonl"))
-    for each in paths:
-        if each.name not in tasks:
-            raise UsageError(f"{each} is not named after a task of {suite.name}. Valid names: {', '.join(tasks)}.")
-    return PredictionFolder(suite, name, path, {tasks[each.name]: each for each in paths}, compressor)
-
-
-def _places(root: Path, suite: Suite) -> Iterator[tuple[Suite, str, Path, str]]:
-    for path in sorted({each.parent for each in (root / suite.prediction_folder).glob("*/*.jsonl")}):
-        yield suite, path.name, path, ""
-    for path in sorted({each.parent for each in root.glob(f"*_pred/{suite.name}_*/result/*.jsonl")}):
-        compressor = path.parents[1].name.removesuffix("_pred")
-        yield suite, f"{compressor}_{path.parent.name}", path, compressor
 
 
 def _has(text: str, wanted: Sequence[str] | None) -> bool:
@@ -91,43 +76,78 @@ def _write_compressor_workbooks(summaries: Sequence[Summary], output_dir: Path) 
             write_workbook(path, {"results": tables.Table(rows)})
 
 
+def _filter_name(options: argparse.Namespace) -> str:
+    """Names the folder for a filter's reports. It is empty without a filter."""
+    given = {
+        "model": [Path(options.model).name] if options.model else None,
+        "method": options.methods,
+        "paras": options.paras,
+        "compressor": options.compressor,
+        "dataset": options.tasks,
+    }
+    words = [word for option, values in given.items() if values for word in (option, *values)]
+    name = "-".join(words)
+    return name if not words or name == file_name(name) else f"{file_name(name)}-{digest(words)[:6]}"
+
+
+def _only_tasks(folder: PredictionFolder, tasks: set[str]) -> PredictionFolder:
+    return replace(folder, files={task: paths for task, paths in folder.files.items() if task in tasks})
+
+
+def _nothing_passes(folders: Sequence[PredictionFolder], model: str | None) -> UsageError:
+    names = [folder.name for folder in folders]
+    if model and not any(model.lower() in name.lower() for name in names):
+        return unknown_name("experiment", model, names)
+    return UsageError(f"No experiment passes the filters. There are: {', '.join(names)}.")
+
+
 def evaluate(suites: Sequence[Suite], options: argparse.Namespace) -> None:
     root = options.data_dir or options.output_dir or Path()
     output_dir = options.output_dir or root
-    places = [place for suite in suites for place in _places(root, suite)]
-    if not places:
-        raise UsageError(f"No predictions in {root.resolve()}: expected {suites[0].prediction_folder}/<name>/.")
+    options.model = options.model and Path(options.model).name
+    found = find_folders(root, suites)
+    if not found:
+        raise UsageError(
+            f"No predictions in {root.resolve()}: expected {suites[0].prediction_folder}/<name>/, the official "
+            "results/, or <model>/<task>/<Method>.json."
+        )
     # A whole name picks that one experiment, as the official scorer's --model does.
-    named = [each for each in places if options.model and each[:2] == (suites[0], Path(options.model).name)]
-    folders = [_folder(*place) for place in named or places]
-    whole = {(folder.benchmark.name, folder.name): set(folder.files) for folder in folders}
+    named = [folder for folder in found if (folder.benchmark, folder.name) == (suites[0], options.model)]
+    wanted = {task for suite in suites for task in suite.tasks}
     if options.tasks:
         wanted = {task for suite in suites for task in chosen_tasks(suite, options.tasks, among=suites)}
-        folders = [
-            replace(each, files={task: each.files[task] for task in each.files if task in wanted}) for each in folders
-        ]
+    folders = [_only_tasks(folder, wanted) for folder in named or found if folder.files.keys() & wanted]
+    # A result.json must never lose the tasks that a filter leaves out.
+    complete = [folder for folder in named or found if folder.files.keys() <= wanted]
+
     scoring = {"code_backend": options.code_backend} if options.code_backend else {}
-    studies = read_predictions([folder for folder in folders if folder.files], scoring)
-    for study in studies if options.tasks else ():
+    predictions = read_folders(folders, root)
+    studies = as_studies(predictions, scoring)
+    for study in studies:
         study.references = {task: rows for task, rows in study.references.items() if task in wanted}
     if not named:
-        options.model = options.model and Path(options.model).name
         studies = list(filter(None, (_filtered(study, options) for study in studies)))
     if not studies:
-        names = [name for _, name, _, _ in places]
-        if options.model and not any(options.model.lower() in name.lower() for name in names):
-            raise unknown_name("experiment", options.model, names)
-        raise UsageError(f"No experiment passes the filters. There are: {', '.join(names)}.")
-    # A result.json must never lose the tasks that a filter leaves out.
-    complete = [each for each in folders if set(each.files) == whole[each.benchmark.name, each.name]]
-    summaries = score_studies(studies, complete, root, output_dir, options, show=not options.view)
-    if options.view:
-        from longbench.views import VIEWS
+        raise _nothing_passes(found, options.model)
 
-        VIEWS[options.view](summaries, folders, output_dir / "exp_pics")
-    elif named and complete:
-        place = output_dir / folders[0].path.relative_to(root)
-        print(((place.parent if folders[0].compressor else place) / "result.json").read_text(encoding="utf-8"))
-    elif not named:
-        write_reports(summaries, output_dir, options.tolerance)
-        _write_compressor_workbooks(summaries, output_dir)
+    with rescoring(root, output_dir, options) as run:
+        summaries = run.score(studies, show=not options.view)
+        if options.view:
+            from longbench.views import VIEWS
+
+            VIEWS[options.view](summaries, folders, output_dir / "exp_pics")
+        elif not named and (name := _filter_name(options)):
+            with run.output.edition(f"filter {name}") as edition, drafting() as draft:
+                write_reports(summaries, draft / "filtered" / name, options.tolerance)
+                _write_compressor_workbooks(summaries, draft / "filtered" / name)
+                edition.add(draft)
+            print(f"\nThe workbooks and tables of this filter are in {output_dir / 'filtered' / name}.")
+        elif not named:
+            everything = run.report_all([suite.name for suite in suites], predictions, scoring)
+            with run.output.edition("compressors' workbooks") as edition, drafting() as draft:
+                _write_compressor_workbooks(everything, draft)
+                edition.add(draft)
+        score_files = run.write_scores(summaries, complete)
+    if named and not options.view:
+        for path in score_files:
+            print(path.read_text(encoding="utf-8"))

@@ -138,6 +138,7 @@ class InfiniteBench(Suite):
     }
     prediction_folder = "pred_infinitebench"
     prediction_schema: ClassVar[Schema] = {"prediction": str, "ground_truth": list | str | int | float}
+    prediction_aliases: ClassVar[Mapping[str, str]] = {"prediction": "pred", "ground_truth": "label"}
     prediction_field = "prediction"
 
     def prediction_file(self, task: str) -> str:

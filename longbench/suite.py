@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from kv_lm_eval.runs.downloads import download_dataset_file
 from kv_lm_eval.runs.files import Row, Schema, write_json
 from kv_lm_eval.runs.predictions import FileBenchmark
+from kv_lm_eval.runs.rows import rows_stem
 from kv_lm_eval.runs.study import Experiment, Study
 
 if TYPE_CHECKING:
@@ -35,6 +36,11 @@ class Suite(FileBenchmark):
     def data_files(self, task: str) -> Sequence[str]:
         """Names that the task's data may have. The first is the hub's."""
         return [f"{task}.jsonl"]
+
+    def task_of(self, path: Path) -> str | None:
+        """As in LongBench's scorer, the name ends at its first full stop. InfiniteBench's starts with preds_."""
+        task = path.name.partition(".")[0].removeprefix("preds_")
+        return task if task in self.tasks and rows_stem(path) else None
 
     def template_fields(self, task: str, row: Row, where: str) -> Mapping[str, str]:
         return row

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.runs.benchmark import Column, Columns, Reference
-from kv_lm_eval.runs.files import Row, Schema
+from kv_lm_eval.runs.files import Row, Schema, checked_row
 from longbench import templates
 from longbench.suite import Suite, TaskSpec
 
@@ -20,6 +20,11 @@ def chosen_letter(response: str) -> str | None:
     text = response.replace("*", "")
     found = re.search(r"The correct answer is \(([A-D])\)", text) or re.search(r"The correct answer is ([A-D])", text)
     return found[1] if found else None
+
+
+def _follows_official_rule(row: Row) -> bool:
+    """Otherwise the verdict came from a rule of the file's author, and it stands, as with the official scorer."""
+    return "answer" in row and bool(row["judge"]) == (chosen_letter(row["response"]) == row["answer"])
 
 
 class LongBenchV2(Suite):
@@ -44,19 +49,32 @@ class LongBenchV2(Suite):
     def generation_options(self, task: str, tokenizer: Any) -> dict[str, Any]:
         return {"do_sample": True, "temperature": 0.1, "top_k": 0, "top_p": 1.0}
 
+    def checked_prediction(self, row: Row, where: str) -> Row:
+        """The official scorer reads only the verdict and the groups, so a row with a verdict needs no more."""
+        if "judge" not in row:
+            return super().checked_prediction(row, where)
+        return checked_row(
+            {"response": ""} | row, {"judge": bool | int, **dict.fromkeys(["response", *_GROUPS], str)}, where
+        )
+
     def references(self, task: str, rows: Sequence[tuple[str, Row]], predicted: bool) -> list[Reference]:
+        references: list[Reference] = []
         for where, row in rows:
             for name, allowed in _LABELS.items():
-                if row[name] not in allowed:
+                if name in row and row[name] not in allowed:
                     raise UsageError(f"{where}: field {name!r} should be one of {', '.join(allowed)}.")
-        return [{name: row.get(name) for name in ("_id", "domain", "sub_domain", *_LABELS)} for _, row in rows]
+            reference = {name: row.get(name) for name in ("_id", "domain", "sub_domain", *_LABELS)}
+            if predicted and "judge" in row and not _follows_official_rule(row):
+                reference["judge"] = bool(row["judge"])
+            references.append(reference)
+        return references
 
     def prediction_row(self, output: str, reference: Reference) -> Row:
         letter = chosen_letter(output)
         return {**reference, "response": output, "pred": letter, "judge": letter == reference["answer"]}
 
     def score(self, task: str, output: str, reference: Reference, options: Mapping[str, Any]) -> float:
-        return float(chosen_letter(output) == reference["answer"])
+        return float(reference.get("judge", chosen_letter(output) == reference["answer"]))
 
     def columns(self, references: Mapping[str, Sequence[Reference]]) -> Columns:
         def where(name: str, **wanted: str) -> Column:

@@ -8,8 +8,7 @@ from kv_lm_eval.errors import UsageError
 from kv_lm_eval.report.plots import Point, draw_lines, panels
 from kv_lm_eval.report.tables import printable
 from kv_lm_eval.runs.files import file_name
-from kv_lm_eval.runs.predictions import PredictionFolder
-from kv_lm_eval.runs.rows import read_rows
+from kv_lm_eval.runs.prediction_folders import PredictionFolder
 from kv_lm_eval.runs.statistics import Summary
 from kv_lm_eval.runs.study import Experiment
 from longbench.v1 import MULTI, SINGLE
@@ -105,10 +104,11 @@ def predictions(summaries: Sequence[Summary], folders: Sequence[PredictionFolder
     by_name = {(folder.benchmark.name, folder.name): folder for folder in folders}
     for study in (summary.study for summary in summaries):
         for experiment in study.experiments:
-            for task, path in by_name[study.benchmark.name, experiment.name].files.items():
+            folder = by_name[study.benchmark.name, experiment.name]
+            for task in folder.files:
                 print(printable(f"\n{experiment.name}: {task}"))
                 outcomes = [(at, each) for (own, at), each in experiment.outcomes.items() if own == task]
-                for (at, outcome), (_, row) in zip(outcomes, read_rows(path, {}), strict=True):
+                for (at, outcome), (_, row) in zip(outcomes, folder.rows(task), strict=True):
                     listed = {
                         "id": next((row[name] for name in ("_id", "id") if row.get(name) is not None), at),
                         "question": row.get("input", row.get("question")),
@@ -116,10 +116,8 @@ def predictions(summaries: Sequence[Summary], folders: Sequence[PredictionFolder
                         "answers": row.get("answers", row.get("ground_truth", row.get("answer"))),
                         "score": round(100 * outcome.score, 2),
                     }
-                    print(
-                        "\n".join(f"  {name:11}{value!r}" for name, value in listed.items() if value is not None),
-                        end="\n\n",
-                    )
+                    lines = (f"  {name:11}{value!r}" for name, value in listed.items() if value is not None)
+                    print("\n".join(lines), end="\n\n")
 
 
 VIEWS = {"different_ratio": different_ratio, "different_compressor": different_compressor, "pred": predictions}

@@ -162,17 +162,18 @@ def predict(parser: argparse.ArgumentParser) -> None:
 
 
 def score(parser: argparse.ArgumentParser) -> None:
-    """Score predictions, ours or NVIDIA's, and write summary.csv and the reports. Needs no model."""
+    """Score predictions, ours or others', and write summary.csv and the reports. Needs no model."""
 
     def run(options: argparse.Namespace) -> None:
-        from kv_lm_eval.report import write_reports
-        from kv_lm_eval.runs.predictions import read_predictions
-        from kv_lm_eval.suites.rescoring import score_studies
+        from kv_lm_eval.runs.prediction_folders import as_studies
+        from kv_lm_eval.suites.rescoring import read_folders, rescoring
 
-        output_dir = options.output_dir or options.data_dir
         folders = find_predictions(options.data_dir)
-        summaries = score_studies(read_predictions(folders, {}), folders, options.data_dir, output_dir, options)
-        write_reports(summaries, output_dir, options.tolerance)
+        predictions = read_folders(folders, options.data_dir)
+        with rescoring(options.data_dir, options.output_dir or options.data_dir, options) as scoring:
+            summaries = scoring.score(as_studies(predictions, {}))
+            scoring.report_all([RULER.name], predictions, {})
+            scoring.write_scores(summaries, folders)
 
     parser.add_argument("--data_dir", type=Path, required=True, help="a folder with predictions, at any depth")
     parser.add_argument("--output_dir", type=Path, help="default: --data_dir")

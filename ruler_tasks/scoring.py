@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from kv_lm_eval.runs.benchmark import Column, Columns, Reference, task_column
 from kv_lm_eval.runs.files import Row, Schema, write_text
 from kv_lm_eval.runs.predictions import FileBenchmark
+from kv_lm_eval.runs.rows import rows_stem
 from kv_lm_eval.runs.study import Experiment, Study
 from ruler_tasks.generators import GENERATORS
 
@@ -53,12 +54,22 @@ class Ruler(FileBenchmark):
     name = "ruler"
     prediction_folder = "pred_ruler"
     prediction_schema: ClassVar[Schema] = {"pred": str, "outputs": list[str]}
+    prediction_aliases: ClassVar[Mapping[str, str]] = {"outputs": "answers"}  # KVCache-Factory's
 
     def official_samples(self, task: str) -> int:
         return 500
 
     def prediction_file(self, task: str) -> str:
         return "{1}/{0}.jsonl".format(*task_and_length(task))
+
+    def task_of(self, path: Path) -> str | None:
+        """NVIDIA's chunks are <task>-0.jsonl, <task>-1.jsonl and so on."""
+        task = re.sub(r"-\d+$", "", rows_stem(path) or "")
+        return task if task in GENERATORS else None
+
+    def checked_prediction(self, row: Row, where: str) -> Row:
+        single = {"outputs": [row["output"]]} if "output" in row else {}
+        return super().checked_prediction(single | row, where)
 
     def references(self, task: str, rows: Sequence[tuple[str, Row]], predicted: bool) -> list[Reference]:
         return [
@@ -119,8 +130,6 @@ class Ruler(FileBenchmark):
                 ["Score", *(round(summary.cells[experiment.name][name].score or 0.0, 2) for name in names)],
                 ["Nulls", *(f"{sum(not _cleaned(text) for text in texts)}/{len(texts)}" for texts in outputs)],
             ]
-            for task in tasks:  # left from when the folder held one task
-                (folder / f"summary-{task}.csv").unlink(missing_ok=True)
             path = folder / ("summary.csv" if tasks[1:] else f"summary-{tasks[0]}.csv")
             write_text(path, "".join(",".join(map(str, row)) + "\n" for row in rows))
 

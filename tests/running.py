@@ -2,6 +2,7 @@
 
 import json
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -76,6 +77,23 @@ def engine_calls(method="generate"):
 
     with mock.patch.object(Engine, method, recording):
         yield calls
+
+
+@contextmanager
+def quick_reports():
+    """No plots, and scoring in a thread: together they take most of a small report's time."""
+
+    class Thread(ThreadPoolExecutor):
+        def shutdown(self, **_):
+            super().shutdown()
+
+    with (
+        mock.patch("kv_lm_eval.runs.scoring.ProcessPoolExecutor", lambda *_, **__: Thread(1)),
+        mock.patch("kv_lm_eval.report.plots.plot_against_size"),
+        mock.patch("ruler_tasks.scoring.Ruler.plot"),
+        mock.patch("niah.scoring.Niah.plot"),
+    ):
+        yield
 
 
 def longbench_rows(count, length=120, **fields):

@@ -189,7 +189,9 @@ def test_prompt_and_kv_methods_end_in_one_report(here, llama, capsys):
     official = json.loads((folder / "result.json").read_text())
     assert official.items() <= detailed["ppl", "cs1024_t100_chunk"].items() and len(official) == 2
     run("evaluate", "--method", "kvzip", "--paras", "t200", "--dataset", "qasper", "--model", "tin")
-    summary = sheet(here / "excel_log/tiny_longbench_results_summary.xlsx")
+    assert table(here) == rows and sheet(here / "excel_log/tiny_longbench_results_detailed.xlsx") == detailed
+    filtered = here / "filtered/model-tin-method-kvzip-paras-t200-dataset-qasper"
+    summary = sheet(filtered / "excel_log/tiny_longbench_results_summary.xlsx")
     assert set(summary) == {("original", None), ("kvzip", "cs1024_t200_chunk")}
     assert list(summary["original", None])[:5] == ["model", "method", "paras", "Single-Document QA", "All"]
     run("evaluate", "--dataset", "qasper")
@@ -218,7 +220,8 @@ def test_methods_on_other_tasks_keep_their_baseline_and_filters_leave_tasks_out(
     assert rows["tiny_snapkv_r2"]["hotpotqa"]["interval"]
     assert rows["tiny_longbench_tiny_ppl_cs1024_t100_chunk"]["qasper"]["interval"]
     run("evaluate", "--dataset", "qasper", "--compressor", "models/tiny")
-    row = sheet(here / "excel_log/tiny_longbench_results_detailed.xlsx")["ppl", "cs1024_t100_chunk"]
+    [filtered] = here.glob("filtered/compressor-*")
+    row = sheet(filtered / "excel_log/tiny_longbench_results_detailed.xlsx")["ppl", "cs1024_t100_chunk"]
     assert "hotpotqa" not in row and "missing" not in row["flags"] and 0.3 < row["actual_ratio"] < 0.4
 
     compress("attn", "--target_token", 100)

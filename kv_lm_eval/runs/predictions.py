@@ -1,23 +1,19 @@
-"""Benchmarks' official prediction files: ours written from the store, and anyone's read for scoring."""
+"""Benchmarks' official prediction files, and how ours are written from the store."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from kv_lm_eval.errors import UsageError
-from kv_lm_eval.runs.benchmark import Benchmark, Reference, SampleId
-from kv_lm_eval.runs.files import Row, Schema, digest, read_json, write_jsonl
-from kv_lm_eval.runs.rows import read_rows
-from kv_lm_eval.runs.study import Experiment, Outcome, Study, in_table_order, outcome_of
+from kv_lm_eval.runs.benchmark import Benchmark, Reference
+from kv_lm_eval.runs.files import Row, Schema, checked_row, digest, write_jsonl
+from kv_lm_eval.runs.study import Experiment, Outcome, Study
 
 if TYPE_CHECKING:
     from kv_lm_eval.runs.statistics import Summary
 
 # Holds what the official rows cannot: the setting, and each row's sample and cache size. Official scorers skip it.
 DETAILS = "experiment.json"
-_DETAILS_SCHEMA = {"study": dict, "experiment": dict, "tasks": dict}
 
 
 class FileBenchmark(Benchmark):
@@ -25,11 +21,25 @@ class FileBenchmark(Benchmark):
 
     prediction_folder: str
     prediction_schema: ClassVar[Schema]
+    prediction_aliases: ClassVar[Mapping[str, str]] = {}  # the other name that a field may have in others' files
     prediction_field: ClassVar[str] = "pred"
     default_scoring: ClassVar[Mapping[str, Any]] = {}
 
     def prediction_file(self, task: str) -> str:
         return f"{task}.jsonl"
+
+    @abstractmethod
+    def task_of(self, path: Path) -> str | None:
+        """The task whose predictions a file holds, going by its name."""
+
+    def is_data(self, path: Path) -> bool:
+        """Whether a scorer would read this file of an experiment's folder."""
+        return path.name == DETAILS or self.task_of(path) is not None
+
+    def checked_prediction(self, row: Row, where: str) -> Row:
+        """A row of anyone's prediction file, with the fields of `prediction_schema`."""
+        aliased = {name: row[alias] for name, alias in self.prediction_aliases.items() if alias in row}
+        return checked_row(aliased | row, self.prediction_schema, where)
 
     def prediction_row(self, output: str, reference: Reference) -> Row:
         return {self.prediction_field: output, **reference}
@@ -47,10 +57,15 @@ class FileBenchmark(Benchmark):
             folder = output_dir / self.folder_of(experiment)
             self.write_scores(summary, experiment, _write_experiment(self, summary.study, experiment, folder))
 
-    def folder_of(self, experiment: Experiment) -> Path:
+    def home_of(self, experiment: Experiment) -> Path:
+        """The folder with all of an experiment's files."""
         if compressor := experiment.compression.get("compressor"):
-            return Path(f"{compressor}_pred", experiment.name.removeprefix(f"{compressor}_"), "result")
+            return Path(f"{compressor}_pred", experiment.name.removeprefix(f"{compressor}_"))
         return Path(self.prediction_folder, experiment.name)
+
+    def folder_of(self, experiment: Experiment) -> Path:
+        """The folder with its predictions."""
+        return self.home_of(experiment) / "result" if experiment.compression else self.home_of(experiment)
 
 
 def _row(benchmark: FileBenchmark, outcome: Outcome, reference: Reference) -> Row:
@@ -80,75 +95,3 @@ def _write_experiment(benchmark: FileBenchmark, study: Study, experiment: Experi
     }
     write_jsonl(folder / DETAILS, [details])
     return files
-
-
-@dataclass(frozen=True)
-class PredictionFolder:
-    benchmark: FileBenchmark
-    name: str
-    path: Path
-    files: Mapping[str, Path]  # by task
-    compressor: str = ""  # whose prompts were read
-
-    def read(self) -> Study:
-        """A study of one experiment. Without details that match the files, only the folder's name is known."""
-        found = {}
-        for task, path in self.files.items():
-            rows = list(read_rows(path, self.benchmark.prediction_schema))
-            if rows:
-                outputs = [row[self.benchmark.prediction_field] for _, row in rows]
-                found[task] = outputs, self.benchmark.references(task, rows, predicted=True)
-        if not found:
-            raise UsageError(f"{self.path} holds no predictions.")
-        if (path := self.path / DETAILS).is_file():
-            details = read_json(path, _DETAILS_SCHEMA)
-            if all(
-                details["tasks"].get(task, {}).get("checksum") == digest(texts) for task, (texts, _) in found.items()
-            ):
-                return self._with_details(found, details)
-        outcomes: dict[SampleId, Outcome] = {}
-        for task, (texts, _) in found.items():
-            outcomes |= {(task, at): outcome_of(text) for at, text in enumerate(texts)}
-        references = {task: references for task, (_, references) in found.items()}
-        compression = {"compressor": self.compressor} if self.compressor else {}
-        experiments = [Experiment(self.name, outcomes=outcomes, compression=compression)]
-        return Study(
-            self.benchmark, self.name, self.name, {}, self.benchmark.default_scoring, references, {}, experiments
-        )
-
-    def _with_details(self, found: Mapping[str, tuple[list[str], list[Reference]]], details: Row) -> Study:
-        experiment = Experiment(self.name, **details["experiment"])
-        study = Study(self.benchmark, **details["study"], experiments=[experiment])
-        for task, facts in details["tasks"].items():
-            known = {int(at): reference for at, reference in facts["absent"].items()}
-            if task in found:
-                for at, cache, output, reference in zip(facts["samples"], facts["caches"], *found[task], strict=True):
-                    experiment.outcomes[task, at] = Outcome(output, cache, at in facts["unfinished"])
-                    known[at] = reference
-            elif facts["samples"]:  # its file was deleted
-                continue
-            study.references[task] = [known[at] for at in sorted(known)]
-        return study
-
-
-def read_predictions(folders: Iterable[PredictionFolder], scoring: Mapping[str, Any]) -> list[Study]:
-    """Experiments of one run come back as one study, so that they are paired with its dense one.
-
-    `scoring` overrides the options that the experiments ran with.
-    """
-    studies: list[Study] = []
-    for study in (folder.read() for folder in folders):
-        if mate := next((each for each in studies if _same_run(each, study)), None):
-            mate.experiments = in_table_order(mate.experiments + study.experiments)
-            mate.references |= study.references
-        else:
-            studies.append(study)
-    return [
-        replace(each, scoring={**each.scoring, **scoring}, protocol={**each.protocol, **scoring}) for each in studies
-    ]
-
-
-def _same_run(first: Study, second: Study) -> bool:
-    same_facts = all(getattr(first, name) == getattr(second, name) for name in ("benchmark", "name", "provenance"))
-    same_samples = all(first.references.get(task, own) == own for task, own in second.references.items())
-    return bool(first.provenance) and same_facts and same_samples

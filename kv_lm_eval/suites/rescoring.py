@@ -1,40 +1,75 @@
 """Scores prediction folders. It needs no model, and imports no torch."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from kv_lm_eval.report import print_tables, write_table_json
-from kv_lm_eval.runs.predictions import PredictionFolder
+from kv_lm_eval.errors import UsageError
+from kv_lm_eval.report import print_tables, report_store, write_table_json
+from kv_lm_eval.runs.exports import open_folder
+from kv_lm_eval.runs.outputs import drafting, files_under
+from kv_lm_eval.runs.outside import remember
+from kv_lm_eval.runs.prediction_folders import PredictionFolder, Predictions
 from kv_lm_eval.runs.scoring import Scorer
 from kv_lm_eval.runs.statistics import Summary, summarise
 from kv_lm_eval.runs.store import Store
 from kv_lm_eval.runs.study import Study
 
 
-def score_studies(
-    studies: Sequence[Study],
-    folders: Sequence[PredictionFolder],
-    root: Path,
-    output_dir: Path,
-    options: argparse.Namespace,
-    show: bool = True,
-) -> list[Summary]:
-    """The official score files of `folders` go to the same place under `output_dir` as those have under `root`."""
+def read_folders(folders: Sequence[PredictionFolder], root: Path) -> list[Predictions]:
+    predictions = [folder.read() for folder in folders]
+    if folders and not any(each.outputs for each in predictions):
+        raise UsageError(f"{root} holds no predictions: the files have no rows.")
+    return predictions
+
+
+class Rescoring:
+    """One command's scoring of the predictions under `root`."""
+
+    def __init__(self, scorer: Scorer, root: Path, options: argparse.Namespace) -> None:
+        self.scorer, self.root, self.options = scorer, root, options
+        self.output = open_folder(scorer)
+        # A root inside the output folder keeps its name when both are moved.
+        source, output_dir = root.resolve(), self.output.path.resolve()
+        self.source = (source.relative_to(output_dir) if source.is_relative_to(output_dir) else source).as_posix()
+
+    def score(self, studies: Sequence[Study], show: bool = True) -> list[Summary]:
+        self.scorer.score(studies)
+        summaries = [summarise(study) for study in studies]
+        if show:
+            print_tables(summaries, self.options.tolerance)
+        if self.options.output_file:
+            write_table_json(summaries, self.options.output_file, self.options.tolerance)
+        return summaries
+
+    def report_all(
+        self, benchmarks: Sequence[str], predictions: Sequence[Predictions], scoring: Mapping[str, Any]
+    ) -> list[Summary]:
+        """Adds all that the root holds of these benchmarks to the output folder's reports. Returns all their rows."""
+        remember(self.scorer.store, self.source, benchmarks, predictions, scoring)
+        return report_store(self.scorer, self.output, self.options.tolerance)
+
+    def write_scores(self, summaries: Sequence[Summary], folders: Sequence[PredictionFolder]) -> list[Path]:
+        """Writes the official score files of `folders`, and returns their paths."""
+        by_name = {(folder.benchmark.name, folder.name): folder for folder in folders}
+        written = []
+        for summary in summaries:
+            for experiment in summary.study.experiments:
+                if folder := by_name.get((summary.study.benchmark.name, experiment.name)):
+                    scored = {task for task, _ in experiment.outcomes}
+                    places = {task: path for task, path in folder.places(self.root).items() if task in scored}
+                    group = f"scores of {folder.benchmark.name} {folder.name} in {self.source}"
+                    with self.output.edition(group) as edition, drafting() as draft:
+                        files = {task: draft / path for task, path in places.items()}
+                        folder.benchmark.write_scores(summary, experiment, files)
+                        edition.add(draft)
+                        written += [self.output.place_of(path) for path in files_under(draft)]
+        return written
+
+
+@contextmanager
+def rescoring(root: Path, output_dir: Path, options: argparse.Namespace) -> Iterator[Rescoring]:
     with Scorer(Store(output_dir)) as scorer:
-        scorer.score(studies)
-    summaries = [summarise(study) for study in studies]
-    by_name = {(folder.benchmark.name, folder.name): folder for folder in folders}
-    for summary in summaries:
-        for experiment in summary.study.experiments:
-            if folder := by_name.get((summary.study.benchmark.name, experiment.name)):
-                scored = {task for task, _ in experiment.outcomes}
-                files = {
-                    task: output_dir / folder.files[task].relative_to(root) for task in folder.files if task in scored
-                }
-                folder.benchmark.write_scores(summary, experiment, files)
-    if show:
-        print_tables(summaries, options.tolerance)
-    if options.output_file:
-        write_table_json(summaries, options.output_file, options.tolerance)
-    return summaries
+        yield Rescoring(scorer, root, options)

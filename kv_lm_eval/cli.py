@@ -48,14 +48,15 @@ def report(parser: argparse.ArgumentParser) -> None:
 
     def run(options: argparse.Namespace) -> None:
         from kv_lm_eval.report import print_tables, report_store, write_table_json
+        from kv_lm_eval.runs.exports import open_folder
         from kv_lm_eval.runs.scoring import Scorer
         from kv_lm_eval.runs.store import Store
 
         store = Store(options.folder)
-        if not store["plan"]:
+        if not store["plan"] and not store["reading"]:
             raise UsageError(f"{store.folder} holds no run. Give the --output_dir of one.")
         with Scorer(store) as scorer:
-            summaries = report_store(scorer, options.folder, options.tolerance)
+            summaries = report_store(scorer, open_folder(scorer), options.tolerance)
         print_tables(summaries, options.tolerance)
         if options.output_file:
             write_table_json(summaries, options.output_file, options.tolerance)

@@ -6,7 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from kv_lm_eval.report import tables, text
+from kv_lm_eval.runs.exports import export_all
 from kv_lm_eval.runs.files import file_name, write_json, write_text
+from kv_lm_eval.runs.outputs import OutputFolder, drafting
+from kv_lm_eval.runs.outside import outside_studies
 from kv_lm_eval.runs.scoring import Scorer
 from kv_lm_eval.runs.statistics import Summary, summarise
 from kv_lm_eval.runs.store import in_bulk
@@ -17,14 +20,17 @@ _TEXT_FORMATS = {"csv": text.as_csv, "md": text.as_markdown, "tex": text.as_late
 
 
 @in_bulk()
-def report_store(scorer: Scorer, output_dir: Path, tolerance: float, workbook: bool = False) -> list[Summary]:
+def report_store(scorer: Scorer, folder: OutputFolder, tolerance: float, workbook: bool = False) -> list[Summary]:
     """Writes the official files and the reports of all that the store holds."""
     studies = load_studies(scorer.store)
     scorer.score(studies)
-    summaries = [summarise(study) for study in studies]
-    for summary in summaries:
-        summary.study.benchmark.export(summary, output_dir)
-    write_reports(summaries, output_dir, tolerance, workbook or (output_dir / WORKBOOK).exists())
+    summaries = export_all([summarise(study) for study in studies], folder)
+    others = outside_studies(scorer.store, studies)
+    scorer.score(others)
+    summaries += [summarise(study) for study in others]
+    with folder.edition("reports") as edition, drafting() as draft:
+        write_reports(summaries, draft, tolerance, workbook or (folder.path / WORKBOOK).exists())
+        edition.add(draft)
     return summaries
 
 

@@ -16,6 +16,7 @@ from kv_lm_eval.methods.setting import SIZES, split_setting
 from kv_lm_eval.report import print_tables, report_store, write_table_json
 from kv_lm_eval.report.tables import Table
 from kv_lm_eval.report.text import as_terminal
+from kv_lm_eval.runs.exports import open_folder
 from kv_lm_eval.runs.files import checked_folder, file_name
 from kv_lm_eval.runs.predictions import FileBenchmark
 from kv_lm_eval.runs.processes import Processes
@@ -102,6 +103,7 @@ class Workspace:
         for sweep in self.sweeps:
             if sweep.engine is not None and own_tokens:
                 sweep.engine.expect(own_tokens)
+        predictions: list[Path] = []
         with Scorer(self.store) as scorer:
             for sweep in self.sweeps:
                 sweep.run(scorer)
@@ -111,14 +113,15 @@ class Workspace:
                 summaries += [summarise(study) for study in studies]
                 print_tables(summaries[-len(studies) :], options.tolerance)
                 if isinstance(benchmark := sweep.protocol.benchmark, FileBenchmark):
-                    print("\nPredictions:")
-                    for experiment in studies[0].experiments:
-                        print(f"  {options.output_dir / benchmark.folder_of(experiment)}")
+                    predictions += [benchmark.folder_of(experiment) for experiment in studies[0].experiments]
             if not leads:
                 return
             if options.output_file:
                 write_table_json(summaries, options.output_file, options.tolerance)
-            report_store(scorer, options.output_dir, options.tolerance, workbook)
+            folder = open_folder(scorer)
+            report_store(scorer, folder, options.tolerance, workbook)
+        if predictions:
+            print("\nPredictions:", *(folder.place_of(path) for path in predictions), sep="\n  ")
         logger.info("Workbooks, tables and plots are in %s.", options.output_dir.resolve())
         if missing := sum(sweep.unanswered(self.store) for sweep in self.sweeps):
             raise IncompleteError(

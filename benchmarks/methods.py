@@ -44,7 +44,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as os.environ["KV_EVAL_HOME"]:
         for name in ("kvquant", "palu"):
             tensors = calibrate(name, engine, torch.randint(100, 32000, (1, 256)))
-            write_bytes(default_checkpoint(name, engine.facts.name), checkpoint_bytes(name, engine.facts, tensors, {}))
+            write_bytes(default_checkpoint(name, engine.facts), checkpoint_bytes(name, engine.facts, tensors, {}))
         repeats = {length: max(2, 5000 // length) for length in map(int, options.lengths.split(","))}
         dense = {length: seconds(engine, "dense", length, 2 * count) for length, count in repeats.items()}
         print(f"{'dense':20}" + "".join(f"{length:8}: {value:6.3f} s" for length, value in dense.items()))

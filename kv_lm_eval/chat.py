@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from kv_lm_eval.reasoning import FORMATS, RULES, Markers, has_marker, left_open, opened_by, token_names
+from kv_lm_eval.reasoning import FORMATS, Markers, has_marker, left_open, opened_by, token_names
 
 # Some chat templates print today's date, which would change every prompt, and every result, daily.
 _FIXED_DATE = (
@@ -114,33 +114,14 @@ def turn_end(tokenizer: Any) -> int | None:
     return added[max(names, key=len)] if names else None
 
 
-def configured_ends(generation_config: Any, tokenizer: Any) -> list[int]:
-    """The generation config's EOS, or without one the tokenizer's."""
-    ends = getattr(generation_config, "eos_token_id", None)
-    if ends is None:
-        ends = getattr(tokenizer, "eos_token_id", None)
-    if ends is None:
-        return []
-    return list(ends) if isinstance(ends, list | tuple) else [ends]
-
-
 def reply_ends(generation_config: Any, tokenizer: Any) -> list[int]:
     """Every token that ends a reply. Checkpoints often name one in only one of these three places."""
-    ends = configured_ends(generation_config, tokenizer)
+    configured = getattr(generation_config, "eos_token_id", None)
+    if configured is None:
+        configured = []
+    ends = list(configured) if isinstance(configured, list | tuple) else [configured]
     if tokenizer is not None:
         for token in (tokenizer.eos_token_id, turn_end(tokenizer)):
             if token is not None and token not in ends:
                 ends.append(token)
     return ends
-
-
-def rules_in_use(tokenizer: Any) -> dict[str, int]:
-    """For result keys: the rules' version, where they do more to this model's text than its tokenizer would."""
-    if Markers(tokenizer).special:
-        return RULES
-    end = turn_end(tokenizer)
-    if end is None:
-        return RULES if may_reason(tokenizer) else {}
-    plain_header = _render(tokenizer, _QUESTION, {"enable_thinking": False}).rpartition(_QUESTION)[2]
-    end_is_shown = bool(tokenizer.decode([end], skip_special_tokens=True))
-    return RULES if end_is_shown or reply_header(tokenizer) != plain_header else {}

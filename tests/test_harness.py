@@ -70,7 +70,8 @@ def test_parallelize_gives_the_same_answers_and_identity_with_offloaded_weights(
     assert {weight.is_meta for weight in spread.model.parameters()} == ({True, False} if memory else {True})
     close(*([logprob for logprob, _ in ask(model, "loglikelihood", PAIRS)] for model in (spread, whole)))
     assert ask(spread, "generate_until", PROMPTS) == ask(whole, "generate_until", PROMPTS)
-    assert spread.engine.facts == whole.engine.facts
+    assert spread.engine.facts.signature == whole.engine.facts.signature
+    assert spread.engine.facts.values_hash("float32") == whole.engine.facts.values_hash("float32")
     assert len({model_identity(model.model, model.tokenizer)["weights"] for model in (spread, whole)}) == 1
 
 

@@ -3,6 +3,7 @@
 import base64
 import json
 import shutil
+from copy import deepcopy
 from pathlib import Path
 
 import peft
@@ -221,15 +222,14 @@ def test_a_checkpoints_own_code_runs_only_when_asked_for(tmp_path, monkeypatch):
             load(folder)
     assert not (tmp_path / "ran").exists()
     for engine in (Engine(Source(folder, trust_remote_code=True)), harness(folder, trust_remote_code=True).engine):
-        assert type(engine.model).__name__ == "OwnModel" and "code" in model_identity(engine.model, engine.tokenizer)
+        assert type(engine.model).__name__ == "OwnModel" and model_identity(engine.model, engine.tokenizer)["code"]
         assert_runs_as(engine, tiny_model("llama"))
 
 
-def test_a_plain_name_keeps_the_identity_of_the_stock_model(folder):
+def test_a_plain_name_loads_the_stock_model(folder):
     engine, stock = Engine(folder, device="cpu"), AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
-    identity = model_identity(engine.model, engine.tokenizer, Source(folder))
+    identity = model_identity(deepcopy(engine.model), engine.tokenizer, Source(folder))  # a copy has no files
     assert identity == model_identity(stock, transformers.AutoTokenizer.from_pretrained(folder))
-    assert list(identity) == ["name", "revision", "dtype", "device", "weights", "config", "tokenizer", "chat_template"]
 
 
 # Adapters

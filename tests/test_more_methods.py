@@ -273,7 +273,8 @@ def test_training_resumes_and_its_checkpoint_serves_only_its_model(folder, tmp_p
     kv_eval(*sweep)
     assert len({row["perplexity"]["score"] for row in table(tmp_path, "perplexity").values()}) == 4
     kv_eval(*train, "--steps", 4, "--output_file", tmp_path / "whole.safetensors")
-    assert (tmp_path / "whole.safetensors").read_bytes() == (tmp_path / "lst/tiny.safetensors").read_bytes()
+    [resumed] = tmp_path.glob("lst/*.safetensors")
+    assert (tmp_path / "whole.safetensors").read_bytes() == resumed.read_bytes()
     assert main([*map(str, train), "--ratio", "2"]) == 2
 
     setting = Setting.create("lst", ratio=4, checkpoint=tmp_path / "whole.safetensors")

@@ -253,29 +253,6 @@ def test_outside_predictions_lose_their_reasoning(tmp_path):
     assert row["hotpotqa"]["score"] == 75 and "unfinished thinking: 1" in row["flags"]
 
 
-def test_keys_change_only_where_replies_may(llama, scripted):
-    release_fields = {
-        "max_new_tokens": 256,
-        "stop_strings": (),
-        "eos_token_id": (2,),
-        "min_new_tokens": None,
-        "min_length": 0,
-        "repetition_penalty": 1.0,
-        "do_sample": False,
-        "temperature": 1.0,
-        "top_k": 50,
-        "top_p": 1.0,
-        "seed": 0,
-    }  # as 0.2.0 stored them
-    tokenizer = byte_tokenizer()
-    assert Options.resolve(llama, tokenizer, {}).describe() | chat.rules_in_use(tokenizer) == release_fields
-    with_stop = Options.resolve(llama, tokenizer, {"stop_strings": ["\n"]}).describe()
-    assert with_stop != release_fields | {"stop_strings": ("\n",)}
-    assert Options.resolve(llama, tokenizer, {"suppress_tokens": [5]}).describe()["suppress_tokens"] == (5,)
-    changed = [bool(chat.rules_in_use(load_tokenizer(scripted(name)))) for name in (R1, GPT_OSS, MINISTRAL, QWEN)]
-    assert changed == [True, True, True, False]
-
-
 def test_an_earlier_plan_keeps_its_reading_until_the_run_is_repeated(folder, tmp_path):
     write_rows(tmp_path / "hotpotqa.jsonl", longbench_rows(1))
     arguments = ["longbench", "--model", folder, "--methods", "dense", "--data_dir", tmp_path, "--output_dir"]

@@ -12,7 +12,7 @@ from kv_lm_eval.engine.batching import share_contexts, share_prefixes
 from kv_lm_eval.engine.decoding import Begun, Decoder
 from kv_lm_eval.engine.dispatch import Batches, Call, Results, batch_by_batch
 from kv_lm_eval.engine.examination import Probe, examine, refusing_by_name
-from kv_lm_eval.engine.fingerprint import model_facts
+from kv_lm_eval.engine.facts import LoadedFacts
 from kv_lm_eval.engine.fusion import Fusion
 from kv_lm_eval.engine.graphs import Graphs
 from kv_lm_eval.engine.kernels import choose_backend
@@ -158,7 +158,7 @@ class Engine:
 
     @cached_property
     def facts(self) -> ModelFacts:
-        return model_facts(self.model)
+        return LoadedFacts(self.model)
 
     def resolve_settings(self, settings: Settings) -> list[Setting]:
         """The settings as they would run on this model, with any checkpoint found. It refuses those that cannot."""

@@ -1,114 +1,130 @@
-"""Tells one model from another, whatever their names."""
+"""Tells one model from another by what they hold. Names and paths are no part of an identity."""
 
 import hashlib
 import inspect
 import json
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
+from transformers.dynamic_module_utils import get_relative_import_files
 
-from kv_lm_eval.engine.loading.files import config_file
-from kv_lm_eval.engine.positions import is_full_attention
-from kv_lm_eval.methods import ModelFacts
+from kv_lm_eval.engine.loading.files import adapter_base, config_file
+from kv_lm_eval.engine.loading.saved_weights import ADAPTER_CONFIG, adapter_settings, saved_weights_hash
+from kv_lm_eval.engine.tensors import all_tensors, tensors_hash
+from kv_lm_eval.file_hashes import StampedFile, files_hash
 from kv_lm_eval.source import Source, SourceLike
 
 _SAMPLE_TEXT = "It's  12345\n\tCaf\u00e9 \u5c71."  # shows special tokens, and rules that the vocabulary does not
 _REMOTE_CODE = "transformers_modules"  # the package into which transformers copies a checkpoint's own code
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_BOOKKEEPING = ("_name_or_path", "name_or_path", "_commit_hash", "_from_model_config", "transformers_version")
+_ADAPTER_SWITCHES = ("scaling", "active_adapters", "merged_adapters", "disable_adapters")
 
 
-def _weights(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """The same wherever they are held. Those that accelerate has offloaded are fetched, one at a time."""
-    tied = tuple(getattr(model, "all_tied_weights_keys", ()))
-    for name, weight in model.named_parameters():
-        if not weight.is_meta:
-            yield name, weight.detach()
-        elif not name.endswith(tied):  # offloading parts tied weights
-            from accelerate.utils import align_module_device
-
-            with align_module_device(model.get_submodule(name.rpartition(".")[0])):
-                fetched = model.get_parameter(name).detach()
-            yield name, fetched
-
-
-def _weights_fingerprint(model: Any) -> str:
-    """A hash of each matrix's row and column sums, taken over the numbers' bits, so that one changed weight shows."""
-    digest = hashlib.sha256()
-    for name, weight in _weights(model):
-        digest.update(f"{name}{tuple(weight.shape)}{weight.dtype}".encode())
-        bits = torch.atleast_2d(weight).flatten(0, -2).view(_BITS[weight.element_size()])
-        for axis in (0, 1):
-            digest.update(bits.sum(axis, dtype=bits.dtype).cpu().numpy().tobytes())
-    return digest.hexdigest()[:16]
-
-
-def _text_fingerprint(value: Any) -> str:
+def _text_hash(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
-def _particulars(model: Any, source: Source | None) -> dict[str, Any]:
-    """Parts of an identity that most models lack."""
-    found: dict[str, Any] = {}
-    if source and source.departures:
-        found["loaded_with"] = source.departures
-    own_classes = {type(module) for module in model.modules() if type(module).__module__.startswith(_REMOTE_CODE)}
-    if own_classes:
-        files = {Path(inspect.getfile(kind)) for kind in own_classes}
-        found["code"] = _text_fingerprint(sorted(file.read_text(encoding="utf-8") for file in files))
-    text = model.config.get_text_config()
-    mixed = {"full_attention", "sliding_attention"} <= set(getattr(text, "layer_types", None) or ())
-    if mixed and (window := vars(text).get("sliding_window")) and is_full_attention(window, text):
-        found["windows"] = "full"  # so its sliding layers are compressed too
-    return found
+def _without_bookkeeping(entries: Any) -> Any:
+    if not isinstance(entries, Mapping):
+        return entries
+    return {str(key): _without_bookkeeping(value) for key, value in entries.items() if key not in _BOOKKEEPING}
+
+
+def _config_hash(config: Any) -> str | None:
+    return None if config is None else _text_hash(_without_bookkeeping(config.to_diff_dict()))
+
+
+def adapters_hash(model: Any) -> str | None:
+    """Their configs, and how each layer applies them now: peft can scale an adapter or turn it off in memory."""
+    configs = getattr(model, "peft_config", None)
+    if not configs:
+        return None
+    layers = [module for module in model.modules() if "_disable_adapters" in vars(module)]
+    switches = [[getattr(layer, name, None) for name in _ADAPTER_SWITCHES] for layer in layers]
+    return _text_hash([{name: adapter_settings(config.to_dict()) for name, config in configs.items()}, switches])
+
+
+def _code_hash(model: Any) -> str | None:
+    kinds = {type(each) for each in (model.config, *model.modules())}
+    files = {inspect.getfile(kind) for kind in kinds if kind.__module__.startswith(_REMOTE_CODE)}
+    files |= {imported for file in files for imported in get_relative_import_files(file)}
+    return _text_hash(sorted({Path(file).read_text(encoding="utf-8") for file in files})) if files else None
+
+
+def _loading_options(source: Source) -> dict[str, Any]:
+    """A revision only says where the files are."""
+    return {name: value for name, value in source.departures.items() if name != "revision"}
 
 
 def model_identity(model: Any, tokenizer: Any, source: Source | None = None) -> dict[str, Any]:
-    """All about a model that decides its results."""
-    name = model.name_or_path
-    config = {key: value for key, value in model.config.to_diff_dict().items() if key != "transformers_version"}
+    """All about a loaded model that decides its results."""
     return {
-        "name": str(Path(name).resolve()) if name and Path(name).is_dir() else name,
-        "revision": getattr(model.config, "_commit_hash", None),
         "dtype": str(model.dtype).removeprefix("torch."),
         "device": model.device.type,
-        "weights": _weights_fingerprint(model),
-        "config": _text_fingerprint(config),
+        "weights": saved_weights_hash(model) or tensors_hash(all_tensors(model)),
+        "adapters": adapters_hash(model),
+        "config": _config_hash(model.config),
+        "generation_config": _config_hash(getattr(model, "generation_config", None)),
+        "code": _code_hash(model),
+        "loaded_with": _loading_options(source) if source else {},
         **tokenizer_identity(tokenizer),
-        **_particulars(model, source),
     }
+
+
+def model_origin(source: Source) -> dict[str, Any]:
+    """Where a model came from, for names and provenance."""
+    name = str(Path(source.name).resolve()) if Path(source.name).is_dir() else source.name
+    return {"name": name, "revision": source.revision}
 
 
 def tokenizer_identity(tokenizer: Any) -> dict[str, Any]:
+    if tokenizer.is_fast:
+        rules = json.loads(tokenizer.backend_tokenizer.to_str())
+        rules |= {"truncation": None, "padding": None}  # each call sets them anew
+    else:
+        rules = tokenizer.get_vocab()
+    ends = [tokenizer.bos_token_id, tokenizer.eos_token_id]
     return {
-        "tokenizer": _text_fingerprint([tokenizer.get_vocab(), tokenizer.encode(_SAMPLE_TEXT)]),
-        "chat_template": tokenizer.chat_template and _text_fingerprint(tokenizer.chat_template),
+        "tokenizer": _text_hash([rules, ends, tokenizer.encode(_SAMPLE_TEXT)]),
+        "chat_template": tokenizer.chat_template and _text_hash(tokenizer.chat_template),
     }
 
 
+# For a model that is not loaded, or that another library loads
+
+
+def folder_hash(folder: Path, patterns: Sequence[str] = (), more: str = "") -> str | None:
+    """Of its weights, its files that match `patterns`, its adapter's settings and `more`. None if it has no weights."""
+    weights = sorted(folder.glob("*.safetensors"))
+    if not any(folder.glob("model*.safetensors")):
+        weights += sorted(folder.glob("*model*.bin"))
+    if not weights:
+        return None
+    others = [path for pattern in patterns for path in sorted(folder.glob(pattern))]
+    adapter = folder / ADAPTER_CONFIG
+    settings = adapter_settings(json.loads(adapter.read_bytes())) if adapter.is_file() else ""
+    return files_hash(map(StampedFile.of, weights + others), settings + more)
+
+
+def weights_identity(source: Source, *patterns: str) -> str | None:
+    """A hub model's commit, or a folder's hash. An adapter's covers its base model."""
+    base = adapter_base(source)
+    of_base = (weights_identity(base, *patterns) or "") if base else ""
+    if Path(source.name).is_dir():
+        return folder_hash(Path(source.name), patterns, of_base)
+    commit = Path(config_file(source)).parent.name  # the hub's cache has a folder per commit
+    return _text_hash([commit, of_base]) if base else commit
+
+
 def checkpoint_identity(source: SourceLike) -> str | None:
-    """Without loading any weights: a hub model's revision, or a hash of a folder's. None if it holds no weights."""
+    """Its weights, its config, its own code if that may run, and the options for loading it."""
     source = Source.of(source)
-    files = _files_identity(source)
-    changes = source.departures | ({"chat_template": source.chat_template} if source.chat_template else {})
-    changes.pop("revision", None)  # `files` tells it
-    return f"{files}-{_text_fingerprint(changes)}" if files and changes else files
+    files = weights_identity(source, "config.json", *(["*.py"] if source.trust_remote_code else []))
+    changes = _loading_options(source) | ({"chat_template": source.chat_template} if source.chat_template else {})
+    return f"{files}-{_text_hash(changes)}" if files and changes else files
 
 
-def _files_identity(source: Source) -> str | None:
-    folder = Path(source.name)
-    if not folder.is_dir():
-        return Path(config_file(source)).parent.name  # the hub's cache has a folder per commit
-    digest, paths = hashlib.sha256(), sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*model*.bin"))
-    for path in [*paths, *folder.glob("config.json")]:
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()[:16] if paths else None
-
-
-def model_facts(model: Any) -> ModelFacts:
-    matrices = islice((weight for _, weight in _weights(model) if weight.dim() == 2), 64)
-    sampled = [weight.flatten()[:: weight.numel() // 8 | 1][:8].float().cpu() for weight in matrices]
-    return ModelFacts(model.name_or_path, tuple(torch.cat(sampled).tolist()))
+def loaded_checkpoint_identity(model: Any, tokenizer: Any) -> str:
+    """What stands for `checkpoint_identity` where the model is given as an object."""
+    return _text_hash(model_identity(model, tokenizer))

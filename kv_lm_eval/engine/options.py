@@ -1,12 +1,11 @@
 """Generation options, resolved as transformers' `generate` resolves them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from typing import Annotated, Any
 
 from kv_lm_eval.chat import reply_ends
 from kv_lm_eval.errors import UsageError, unknown_name
-from kv_lm_eval.reasoning import RULES
 from kv_lm_eval.validation import Bound, NonNegativeInt, PositiveFloat, PositiveInt, Share, convert_fields, converted
 
 TokenIds = tuple[NonNegativeInt, ...]
@@ -40,11 +39,6 @@ _HARMLESS = (
 )
 _NEVER_FROM_MODEL = ("max_new_tokens", "eos_token_id", "stop_token_ids", "stop_in_reasoning", "do_sample", "seed")
 _SAMPLING = ("temperature", "top_k", "top_p", "top_h", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
-# The others are described only when they are set, so that a new option changes no stored result's key.
-_ALWAYS_DESCRIBED = (
-    *("max_new_tokens", "stop_strings", "eos_token_id", "min_new_tokens", "min_length", "repetition_penalty"),
-    *("do_sample", "temperature", "top_k", "top_p", "seed"),
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,13 +100,8 @@ class Options:
         return cls(**{name: chosen[name] for name in names if chosen.get(name) is not None})
 
     def describe(self) -> dict[str, Any]:
-        """All that decides a reply, for result keys and provenance."""
-        described = {}
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if field.name in _ALWAYS_DESCRIBED or value != field.default:
-                described[field.name] = value
-        return described | RULES if self.stop_strings or self.stop_token_ids else described
+        """For result keys and provenance."""
+        return asdict(self)
 
 
 def _bias_pairs(biases: Any) -> tuple[tuple[tuple[int, ...], float], ...]:

@@ -18,6 +18,7 @@ from kv_lm_eval.engine.loading.configs import overridden
 from kv_lm_eval.engine.loading.files import naming_failures
 from kv_lm_eval.engine.loading.hub_kernels import avoid_hub_kernels, only_the_checkpoint
 from kv_lm_eval.engine.loading.models import language_model_class
+from kv_lm_eval.engine.loading.saved_weights import Loading, Place
 from kv_lm_eval.engine.loading.tokenizers import read_tokenizer, with_chat_template
 from kv_lm_eval.engine.positions import position_limit
 from kv_lm_eval.errors import UnsupportedModelError, UsageError
@@ -26,6 +27,8 @@ from kv_lm_eval.methods import DENSE
 from kv_lm_eval.source import Source
 
 _HUB_OPTIONS = ("revision", "cache_dir", "force_download", "local_files_only", "token")
+# With these, other files than the usual ones are read, so the weights are hashed as they are in memory.
+_OTHER_FILES = ("delta", "autogptq", "gptqmodel", "gguf_file", "variant")
 logger = logging.getLogger(f"lm_eval.{__name__}")  # lm-eval shows the log of its own tree only
 
 
@@ -61,10 +64,13 @@ class LoadedLM(HFLM):
         with naming_failures(name), only_the_checkpoint(self._hub_kernels):
             # HFLM would size an adapter's vocabulary by the tokenizer, and then tie weights that the adapter parts.
             self._adapter = Adapter(os.fspath(peft), **self._hub_options) if peft else None
+            self._loading: Loading | None = None
             super().__init__(pretrained, **options)
             if self._adapter:
                 self._model: Any = self._adapter.put_on(self._model).eval()
                 self.peft = peft
+            if self._loading:
+                self._loading.finish(self.model)
         self._max_length = options.get("max_length") or position_limit(self.model.config)
         if hasattr(self, "accelerator"):  # HFLM shares out work only among several GPUs, and by each machine's own rank
             self._rank, self._world_size = self.accelerator.process_index, self.accelerator.num_processes
@@ -119,6 +125,9 @@ class LoadedLM(HFLM):
             del options["use_kernels"]
         else:
             options["config"] = self.config
+        if not any(options.get(name) for name in _OTHER_FILES) and options.get("use_safetensors") is not False:
+            adapter = Place(self._adapter.name, self._hub_options) if self._adapter else None
+            self._loading = Loading(Place(pretrained, self._place(options.get("subfolder"), None)), adapter)
         super()._create_model(pretrained, **options)
 
     def _start_engine(self, choices: Mapping[str, Any]) -> Engine | None:

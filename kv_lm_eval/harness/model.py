@@ -303,13 +303,12 @@ class KVCompressedLM(LoadedLM):
         """All that decides an answer, beside the request."""
         options = (
             *("prefix_ratio", "max_length", "add_bos_token", "prefix_token_id"),
-            *("truncation", "think_end_token", "mixed_precision_dtype", "revision", "peft", "delta"),
+            *("truncation", "think_end_token", "mixed_precision_dtype", "softmax_dtype"),
         )
         return {
             "setting": self.setting.describe(),
             "seed": torch.initial_seed() if self.setting.method.stochastic else None,
-            "model": model_identity(self.model, self.tokenizer),
-            "generation": self.model.generation_config.to_json_string(),
+            "model": model_identity(self.model, self.tokenizer, self._source),
             **{name: getattr(self, name) for name in options},
             **RULES,
         }

@@ -1,16 +1,24 @@
 """What a method may know about the model that it runs on."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
 
 
-@dataclass(frozen=True)
-class ModelFacts:
+class ModelFacts(ABC):
+    """Each fact is worked out when it is first needed."""
+
     name: str
-    signature: tuple[float, ...]  # a few weights from all over the model
+    dtype: str
 
-    def matches(self, signature: Sequence[float]) -> bool:
-        """Another dtype's rounding is allowed for."""
-        same_shape = len(signature) == len(self.signature)
-        return same_shape and math.dist(signature, self.signature) <= 0.005 * math.hypot(*signature)
+    @property
+    @abstractmethod
+    def signature(self) -> tuple[float, ...]:
+        """A few weights from all over the model. Models that differ may share it."""
+
+    @property
+    @abstractmethod
+    def saved_hash(self) -> str | None:
+        """Of the files that it was loaded from. None for a model that was given as an object, or edited."""
+
+    @abstractmethod
+    def values_hash(self, dtype: str) -> str:
+        """Of its tensors in memory, rounded to `dtype`."""

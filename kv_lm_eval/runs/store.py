@@ -15,7 +15,7 @@ from kv_lm_eval.errors import UsageError
 from kv_lm_eval.runs.files import append_line
 
 FOLDER = "kv-eval-store"
-FORMAT = 2  # 1 is the same, without prompt compression
+FORMAT = 3  # in 2, plans hold the model's name and the versions; 1 also lacks prompt compression
 
 _BLOCK_BYTES = 2**18
 logger = logging.getLogger(__name__)

@@ -10,6 +10,7 @@ from kv_lm_eval.reasoning import answer_of
 from kv_lm_eval.runs.benchmark import Benchmark, Reference, SampleId, load_benchmark
 from kv_lm_eval.runs.files import digest, file_name
 from kv_lm_eval.runs.naming import described_model, named_plans
+from kv_lm_eval.runs.software import versions_behind
 from kv_lm_eval.runs.store import Store
 
 BASELINES = ("dense", "original")
@@ -22,6 +23,7 @@ class Outcome:
     unfinished: bool = False  # the reply ended while the model was still thinking
     score: Any = None
     fields: Mapping[str, Any] | None = None  # more for its prediction row
+    versions: Sequence[str] = ()  # of the software that made it, as keys into the store
 
 
 @dataclass(eq=False)
@@ -140,7 +142,6 @@ def _join(
         references={task: [sample["reference"] for sample in plan["samples"]] for task, plan in longest.items()},
         provenance={
             "model": described_model(plans[0]),
-            "versions": list({digest(plan["versions"]): plan["versions"] for plan in plans}.values()),
             "tasks": {task: _task_provenance(plan) for task, plan in longest.items()},
         },
     )
@@ -159,6 +160,7 @@ def _join(
         lacking = theirs.outcomes.keys() - ours.outcomes.keys()
         ours.outcomes |= {sample: replace(theirs.outcomes[sample], fields=None) for sample in sorted(lacking)}
     study.experiments = in_table_order(study.experiments)
+    study.provenance |= versions_behind(store, plans, study.experiments)
     return study
 
 
@@ -179,6 +181,7 @@ def _outcomes(
             key = result_key(sample["request"], setting)
             if result := results.get(key) or failures.get(key):
                 outcome = read(result["output"], result["cache"], sample["thinking"])
+                outcome.versions = result.get("versions", ())
                 if "original" in sample:
                     outcome.cache, outcome.fields = (
                         result["cache"] | sample["whole"],

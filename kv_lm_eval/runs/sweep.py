@@ -6,13 +6,11 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
 from itertools import groupby
 from typing import Any
 
 from tqdm import tqdm
 
-from kv_lm_eval.chat import rules_in_use
 from kv_lm_eval.engine import Engine, Generation
 from kv_lm_eval.engine.batching import chunked
 from kv_lm_eval.errors import TooLargeError, UsageError
@@ -23,6 +21,7 @@ from kv_lm_eval.runs.files import digest
 from kv_lm_eval.runs.processes import Processes
 from kv_lm_eval.runs.prompts import Keep, Prompt, Task
 from kv_lm_eval.runs.scoring import Scorer
+from kv_lm_eval.runs.software import store_versions
 from kv_lm_eval.runs.store import Store
 from kv_lm_eval.runs.study import outcome_of, result_key
 from kv_lm_eval.sizes import check_size
@@ -59,26 +58,29 @@ class Sweep:
         self,
         engine: Engine | None,
         model: Mapping[str, Any],
+        origin: Mapping[str, Any],
         settings: Sequence[Setting],
         protocol: Protocol,
         tasks: Sequence[Task],
         seed: int,
     ) -> None:
-        """`model` is the engine's `model_identity`. Without an engine, every task has `work` of its own."""
+        """`model` is the model's identity, and `origin` its name, which is in no key.
+
+        Without an engine, every task has `work` of its own.
+        """
+        self.origin = origin
         self.engine, self.model, self.settings, self.protocol, self.seed = engine, model, settings, protocol, seed
         self.records = [
             {"key": digest(setting.describe()), "label": str(setting), "resolved": setting.describe()}
             for setting in settings
         ]
         check_size("results in a run", len(settings) * sum(len(task.prompts) for task in tasks), "The sweep")
-        rules = RULES if engine is None else rules_in_use(engine.tokenizer)
         plans, self.jobs = [], []
         for task in tasks:
             options = {**task.options, "seed": seed}
             if engine is not None and task.work is None:
                 options = engine.resolve_options(**options).describe()
-            options |= rules
-            conditions = digest(model, options)
+            conditions = digest(model, options, RULES)
             jobs = [
                 _Job(task, each, at, conditions, _request_key(conditions, each)) for at, each in enumerate(task.prompts)
             ]
@@ -98,7 +100,6 @@ class Sweep:
             "source": task.source,
             "options": options,
             **RULES,
-            "versions": {name: version(name) for name in ("kv-lm-eval", "torch", "transformers")},
             "settings": self.records,
             "samples": [
                 {
@@ -182,7 +183,7 @@ class Sweep:
             for fields in (job.prompt.fields for job in self.jobs if job.prompt.fields):
                 store.put("fields", digest(fields), fields)
             for key, plan in self.plans.items():
-                store.put("plan", key, {**plan, "created": time.time_ns()})
+                store.put("plan", key, {**plan, "origin": self.origin, "created": time.time_ns()})
 
     def _own_work(self, store: Store, processes: Processes) -> dict[tuple[str, tuple[int, ...]], list[_Job]]:
         """Tasks with the same options share batches. So do samples that lack the same settings."""
@@ -209,7 +210,7 @@ class Sweep:
             kind = "failure" if result.get("failed") else "result"  # a failure is shown, and tried again on a rerun
             if self.engine is None:
                 self._store_plans(scorer.store)
-            scorer.store.put(kind, key, result)
+            scorer.store.put(kind, key, {"versions": [store_versions(scorer.store)], **result})
             output = outcome_of(scorer.store[kind][key]["output"], thinking=job.prompt.thinking).output
             scorer.submit(self.protocol.benchmark, job.task.name, [output], job.prompt.reference, self.protocol.scoring)
             bar.update(len(job))

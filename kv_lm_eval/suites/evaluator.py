@@ -17,7 +17,6 @@ from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
 from tqdm import tqdm
 
-from kv_lm_eval.chat import rules_in_use
 from kv_lm_eval.engine import CacheSize, Engine, Generation, Score
 from kv_lm_eval.errors import IncompleteError, UnfitDocumentsError, UsageError, unknown_name
 from kv_lm_eval.harness.model import KVCompressedLM, Pending, run_pending
@@ -27,6 +26,7 @@ from kv_lm_eval.runs.downloads import fetching
 from kv_lm_eval.runs.files import digest
 from kv_lm_eval.runs.processes import Processes
 from kv_lm_eval.runs.prompts import Keep, Prompt, Task
+from kv_lm_eval.runs.software import store_versions
 from kv_lm_eval.suites.session import Session
 from kv_lm_eval.suites.task_code import task_code_digests
 from kv_lm_eval.suites.zeroshot import AGGREGATES, RULER_MEAN
@@ -42,6 +42,7 @@ class _StoredLM(KVCompressedLM):
         super().__init__(session.engine.model, tokenizer=session.engine.tokenizer, method="dense", **choices)
         self.session = session
         self.sizes: dict[tuple[str, int | None], list[CacheSize]] = defaultdict(list)
+        self.versions: dict[tuple[str, int | None], set[str]] = defaultdict(set)  # that gave a document's answers
 
     def _run(
         self,
@@ -55,7 +56,7 @@ class _StoredLM(KVCompressedLM):
         session, generating = self.session, kind == "generate_until"
         options.setdefault("seed", torch.initial_seed())
         described = session.engine.resolve_options(**options).describe() if generating else options
-        conditions = digest(session.workspace.identity, described | rules_in_use(self.tokenizer))
+        conditions = digest(session.workspace.identity, described, RULES)
         names = {setting: digest(setting.describe()) for setting in session.settings}
         if kind == "loglikelihood_rolling":  # online settings split their windows elsewhere
             names = {setting: name for setting, name in names.items() if setting.online == self.setting.online}
@@ -80,7 +81,7 @@ class _StoredLM(KVCompressedLM):
                 def keep(
                     place: int, column: int, result: Any, settings: Any = settings, indices: Any = indices
                 ) -> None:
-                    record = vars(result) | {"cache": vars(result.cache)}
+                    record = vars(result) | {"cache": vars(result.cache), "versions": store_versions(store)}
                     store.put("response", f"{keys[indices[place]]}-{names[settings[column]]}", record)
                     bar.update()
 
@@ -94,7 +95,8 @@ class _StoredLM(KVCompressedLM):
             raise unfit or IncompleteError(f"Another process failed, or does not share the folder {store.folder}.")
         results = []
         for index, (key, each) in enumerate(zip(keys, pending, strict=True)):
-            record = stored[f"{key}-{names[self.setting]}"]
+            record = stored[f"{key}-{names[self.setting]}"].copy()
+            self.versions[each.origin].add(record.pop("versions"))
             results.append((Generation if generating else Score)(**record | {"cache": CacheSize(**record["cache"])}))
             self.sizes[each.origin].append(results[-1].cache)
             remember(index, results[-1])
@@ -206,9 +208,6 @@ class Evaluator:
                 version("lm_eval"),
                 whole and len(requests),
             )
-            if task.get_config("output_type") == "generate_until":
-                generation = self.session.engine.model.generation_config.to_diff_dict() | {"transformers_version": ""}
-                rules = digest(rules, generation, RULES)
             truncated = {request.doc_id for request in self.model.truncated(task.instances)}
             prompts = [
                 Prompt(
@@ -244,6 +243,7 @@ class Evaluator:
             self._seed()
             self.model.setting = setting
             self.model.sizes.clear()
+            self.model.versions.clear()
             loaded = {"tasks": tasks, "groups": {}, "group_map": {}}
             results = evaluate(
                 self.model,
@@ -262,7 +262,8 @@ class Evaluator:
                             if sizes
                             else None
                         )
-                        keep(places[name, document], column, {"output": output, "cache": cache})
+                        versions = sorted(self.model.versions[name, document])
+                        keep(places[name, document], column, {"output": output, "cache": cache, "versions": versions})
 
     def _outputs(self, name: str, results: dict[str, Any]) -> Iterator[tuple[int, dict[str, Any]]]:
         samples: dict[int, dict[str, Any]] = defaultdict(dict)

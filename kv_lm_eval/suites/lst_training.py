@@ -14,7 +14,7 @@ from kv_lm_eval.engine import Engine
 from kv_lm_eval.engine.gradients import continuation_loss, frozen
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods import Budget, Entries, Layer
-from kv_lm_eval.methods.checkpoints import checkpoint_bytes, read_checkpoint
+from kv_lm_eval.methods.checkpoints import checkpoint_bytes, read_checkpoint, training_state
 from kv_lm_eval.methods.networks.sidecar import MAX_RUN, WIDTH, Sidecar, untrained
 from kv_lm_eval.methods.runs import merge_runs
 from kv_lm_eval.runs.files import write_bytes
@@ -81,7 +81,7 @@ def _resume(
 
 def train(engine: Engine, windows: Tensor, budget: Budget, path: Path, steps: int, recipe: Mapping[str, Any]) -> None:
     """Goes on from the state beside `path`, if there is one. Each step depends only on the seed and its number."""
-    shape, state_path = engine.anatomy.layers[0], path.with_name(f"{path.name}.state")
+    shape, state_path = engine.anatomy.layers[0], training_state(path)
     facts = {"head_dim": shape.head_dim, "width": WIDTH, "max_run": MAX_RUN, **recipe}
     network = untrained(shape.head_dim, recipe["seed"]).to(shape.device)
     optimizer = torch.optim.AdamW(network.parameters(), _RATE, weight_decay=0.01)

@@ -10,11 +10,12 @@ from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from kv_lm_eval import chat, reasoning
-from kv_lm_eval.engine.fingerprint import checkpoint_identity, tokenizer_identity
+from kv_lm_eval.engine.fingerprint import checkpoint_identity, folder_hash, tokenizer_identity, weights_identity
 from kv_lm_eval.engine.loading import load_config, load_tokenizer
 from kv_lm_eval.engine.positions import position_limit
 from kv_lm_eval.errors import UsageError
@@ -47,7 +48,7 @@ class Reader(ABC):
             ) from error
         self.max_length = source.position_limit if options.tokenizer else position_limit(load_config(source))
         self.markers, self.turn_end = reasoning.Markers(self.tokenizer), chat.turn_end(self.tokenizer)
-        self.identity = {"name": name, **tokenizer_identity(self.tokenizer)}
+        self.identity = tokenizer_identity(self.tokenizer)
 
     @abstractmethod
     def replies(self, prompts: Sequence[Prompt], options: Mapping[str, Any]) -> Iterator[tuple[int, str]]:
@@ -84,7 +85,8 @@ class Server(Reader):
         super().__init__(name, options)
         base = options.base_url.rstrip("/").removesuffix("/completions").removesuffix("/chat")
         base += "/v1" * (urlsplit(base).path == "")
-        self.identity["base_url"], self.is_chat, self._failures = base, is_chat, 0
+        self.identity |= {"name": name, "base_url": base}  # all that is known of its weights
+        self.is_chat, self._failures = is_chat, 0
         path = "chat/completions" if is_chat else "completions"
         self._endpoint = Endpoint(f"{base}/{path}", self._key, options.timeout)
         # A chat server's model may be counted with another's tokenizer, whose ids would mean nothing to it.
@@ -194,10 +196,20 @@ class VLLM(Reader):
         self._arguments |= {names[own]: value for own, value in self.source.departures.items() if own in names}
         self._arguments |= simple_parse_args_string(options.vllm_args)
         self.max_length = self._arguments.get("max_model_len") or self._arguments.get("max_length") or self.max_length
-        # The arguments may hold a token.
-        self.identity |= {
-            "weights": checkpoint_identity(self.source),
-            "vllm": [version("vllm"), digest(self._arguments)],
+        self.identity |= self._model_identity()
+
+    def _model_identity(self) -> dict[str, Any]:
+        """Folders that the arguments name count by what they hold."""
+        arguments = dict(self._arguments)
+        if arguments["tokenizer"]:
+            arguments["tokenizer"] = tokenizer_identity(load_tokenizer(arguments["tokenizer"]))
+        if arguments.get("lora_local_path"):
+            arguments["lora_local_path"] = folder_hash(Path(arguments["lora_local_path"]))
+        return {
+            "weights": weights_identity(self.source) if Path(self.name).is_dir() else None,
+            "checkpoint": checkpoint_identity(self.source),
+            "generation_config": weights_identity(self.source, "generation_config.json"),
+            "vllm": [version("vllm"), digest(arguments)],  # they may hold a token
         }
 
     @cached_property

@@ -198,11 +198,13 @@ class Session:
     def _add(
         self, engine: "Engine | None", identity: dict[str, Any], protocol: "Protocol", tasks: Sequence[Task]
     ) -> None:
+        from kv_lm_eval.engine.fingerprint import model_origin
         from kv_lm_eval.runs.sweep import Sweep
 
         options, workspace = self.options, self.workspace
         if options.seed != options.default_seed:
             protocol = replace(protocol, departures={**protocol.departures, "seed": options.seed})
-        workspace.sweeps.append(Sweep(engine, identity, self.settings, protocol, tasks, options.seed))
+        origin = model_origin(workspace.source)
+        workspace.sweeps.append(Sweep(engine, identity, origin, self.settings, protocol, tasks, options.seed))
         if not workspace.deferred:
             workspace.finish(options.dry_run)

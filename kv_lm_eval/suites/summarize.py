@@ -9,7 +9,6 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kv_lm_eval.chat import configured_ends
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.runs.benchmark import Benchmark, Column, Columns, Protocol, Reference, Scale, task_column
 from kv_lm_eval.runs.comparison import Comparison
@@ -165,12 +164,7 @@ def _run(options: argparse.Namespace) -> None:
     source, generation = {"checksum": digest(rows), "prompt_tokens": length}, {"max_new_tokens": new_tokens}
     tasks = [Task(_SUMMARIES, prompts, generation, source)]
     if options.timed_samples and options.inspect is None:
-        conditions: dict[str, Any] = generation | {"hardware": hardware(engine)}
-        ends = list(engine.resolve_options().eos_token_id)
-        if ends != configured_ends(
-            engine.model.generation_config, engine.tokenizer
-        ):  # the template or tokenizer adds one
-            conditions["eos_token_id"] = ends
+        conditions = generation | {"hardware": hardware(engine)}
         tasks.append(Task(_TIMING, prompts[: options.timed_samples], conditions, work=time_alone))
     shown, departures = shared.question_protocol(options)
     departures = departures | (generation if options.max_new_tokens else {})

@@ -62,7 +62,7 @@ def _train_lst(options: argparse.Namespace) -> None:
         raise UsageError("--ratio and --seq_length leave nothing to merge.")
     engine, windows = _training_windows(options, "kmfoda/booksum", "chapter")
     recipe = {name: getattr(options, name) for name in ("ratio", "seq_length", "batch_size", "seed")}
-    path = options.output_file or default_checkpoint("lst", engine.facts.name)
+    path = options.output_file or default_checkpoint("lst", engine.facts)
     train(engine, windows, budgets[0], path, options.steps, recipe | {"text": digest(windows.tolist())})
 
 
@@ -74,7 +74,7 @@ def _calibrate(options: argparse.Namespace) -> None:
 
     options.num_samples = options.num_samples or {"kvquant": 16, "palu": 256}[options.method]
     engine, windows = _training_windows(options, "Salesforce/wikitext", "text", name="wikitext-2-raw-v1")
-    path, text = options.output_file or default_checkpoint(options.method, engine.facts.name), digest(windows.tolist())
+    path, text = options.output_file or default_checkpoint(options.method, engine.facts), digest(windows.tolist())
     if not path.exists():
         tensors = calibrate(options.method, engine, tqdm(windows, "calibrate"))
         write_bytes(path, checkpoint_bytes(options.method, engine.facts, tensors, {"text": text}))

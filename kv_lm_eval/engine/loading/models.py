@@ -15,6 +15,7 @@ from kv_lm_eval.engine.loading.adapters import Adapter
 from kv_lm_eval.engine.loading.configs import load_config
 from kv_lm_eval.engine.loading.files import adapter_base, naming_failures
 from kv_lm_eval.engine.loading.hub_kernels import avoid_hub_kernels, only_the_checkpoint
+from kv_lm_eval.engine.loading.saved_weights import Loading, Place
 from kv_lm_eval.engine.loading.tokenizers import load_tokenizer, with_chat_template
 from kv_lm_eval.errors import UnsupportedModelError, UsageError
 from kv_lm_eval.source import Source, SourceLike
@@ -59,6 +60,8 @@ def load_model(source: SourceLike, device: str | None, dtype: str | torch.dtype 
     with naming_failures(source.name), only_the_checkpoint(source.hub_kernels):
         base = adapter_base(source) or source
         adapter = None if base is source else Adapter(source.name, revision=source.revision)
+        adapter_place = Place(source.name, {"revision": source.revision}) if adapter else None
+        loading = Loading(Place(base.name, {"revision": base.revision}), adapter_place)
         model, loaded = (kind or language_model_class(config, adapter)).from_pretrained(
             base.name,
             config=config,
@@ -73,10 +76,11 @@ def load_model(source: SourceLike, device: str | None, dtype: str | torch.dtype 
         if missing := sorted(loaded["missing_keys"]):
             lack = f"it lacks {len(missing)} weights, such as {missing[0]}"
             raise UnsupportedModelError(f"{base.name} is no whole {type(model).__name__}: {lack}.")
-        if adapter is None:
-            return model
-        model.name_or_path = source.name
-        return adapter.put_on(model)
+        if adapter is not None:
+            model.name_or_path = source.name
+            model = adapter.put_on(model)
+        loading.finish(model)
+        return model
 
 
 def model_and_tokenizer(

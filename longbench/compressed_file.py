@@ -25,13 +25,17 @@ _SOURCE, _CHECKSUM = b', "source": ', b', "checksum": '
 _OURS = ("method", "compressed_prompt", "actual_ratio", "more_budgets", "original_tokens", "scores", "processing_time")
 
 
-def short_name(model: str) -> str:
-    return file_name((Path(model).resolve() if Path(model).is_dir() else Path(model)).name)
-
-
 def method_string(method: PromptMethod, budget: PromptBudget | None) -> str:
     sized = [str(budget)] if budget and isinstance(method, Chunked) else []
     return "_".join(map(file_name, [method.shown_name(), *method.name_parts(), *sized]))
+
+
+def superseded(saved: Row, current: Row) -> bool:
+    """Whether `saved` describes an earlier version of the same built-in method, with the same parameters."""
+    current = json.loads(json.dumps(current))
+    shared = (saved.keys() & current.keys()) - {"method_version"}
+    same = not current["source"] and all(saved[name] == current[name] for name in shared)
+    return same and saved["method_version"] < current["method_version"]
 
 
 def source_fields(row: Row) -> Row:
@@ -97,6 +101,12 @@ class CompressedFile:
         saved = read_json(self.settings_path, _SETTINGS)
         if saved["format"] > FORMAT:
             raise UsageError(f"{where} has format {saved['format']}, and this release reads up to {FORMAT}.")
+        if "method" in expected and superseded(saved["method"], expected["method"]):
+            old, new = saved["method"], expected["method"]
+            raise UsageError(
+                f"{self.path} was made by version {old['method_version']} of {old['method']}, which is now at version "
+                f"{new['method_version']}. pred.py still reads it. {remedy}"
+            )
         for name, value in json.loads(json.dumps(expected)).items():
             if None not in (value, saved.get(name)) and value != saved[name]:
                 raise UsageError(f"{self.path} was made with {name} {saved[name]}, and this run has {value}. {remedy}")

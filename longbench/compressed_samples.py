@@ -7,18 +7,17 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from kv_lm_eval.errors import UsageError, unknown_name
+from kv_lm_eval.errors import UsageError
 from kv_lm_eval.prompt import CompressorModel, PromptBudget, PromptCompressor, PromptMethod
 from kv_lm_eval.prompt.base import Chunked, Original
 from kv_lm_eval.runs.files import Row, digest
 from kv_lm_eval.source import Source
-from longbench.compressed_file import CompressedFile, method_string, short_name, source_fields, with_texts
+from longbench.compressed_file import CompressedFile, method_string, source_fields, superseded, with_texts
 from longbench.compression import prompt_methods
+from longbench.compressor_folders import SUFFIX, folder_to_read, is_model_folder
 from longbench.prompting import Samples, samples_of
 from longbench.sources import chosen_tasks, find_sources, first_rows
 from longbench.suite import Suite
-
-_SUFFIX = "_compressed"
 
 
 @dataclass(frozen=True)
@@ -29,23 +28,11 @@ class Variants:
     compressed: list[Samples]
 
 
-def _folder(options: argparse.Namespace) -> Path:
-    present = [path.name.removesuffix(_SUFFIX) for path in sorted(options.output_dir.glob(f"*{_SUFFIX}"))]
-    if not present:
-        raise UsageError(f"{options.output_dir.resolve()} holds no compressed files. Run compress.py first.")
-    if options.compressor is None and len(present) > 1:
-        raise UsageError(f"Give --compressor, one of {', '.join(present)}.")
-    name = present[0] if options.compressor is None else short_name(options.compressor)
-    if name not in present:
-        raise unknown_name("compressor", name, present)
-    return options.output_dir / f"{name}{_SUFFIX}"
-
-
 class CompressedData:
     def __init__(self, suite: Suite, options: argparse.Namespace) -> None:
         self.suite, self.options = suite, options
         methods, self.budgets = prompt_methods(options)
-        self.folder = _folder(options)
+        self.folder = folder_to_read(options.output_dir, options.compressor)
         self.controls = [method for method in methods if not isinstance(method, Chunked)]
         # Any file has the rows that the controls need.
         self.methods = [method for method in methods if isinstance(method, Chunked)] or self.controls[:1]
@@ -103,23 +90,28 @@ class CompressedData:
         self, file: CompressedFile, method: PromptMethod, budgets: Sequence[PromptBudget]
     ) -> tuple[Row, list[str], list[Row], dict[PromptBudget, list[Row]]]:
         """The file's settings, its rows' keys and source fields, and each budget's text for them."""
-        settings = file.settings({"method": method.describe()})
+        settings = file.settings({})
         if not settings:
             raise UsageError(f"There is no {file.path}. Run compress.py with the same options, or give --tasks.")
+        as_it_is = superseded(settings["method"], method.describe())  # only the texts that it holds can be read
         keys, (saved, _) = settings["rows"][: self.options.limit], file.index()
+        if not as_it_is:
+            file.settings({"method": method.describe()})
         if lacking := [number for number, key in enumerate(keys, 1) if key not in saved]:
             raise UsageError(
                 f"{file.path}: row {lacking[0]} is missing or damaged ({len(lacking)} in all). "
                 "Run compress.py again, which redoes only those."
             )
         given = self.options.compressor  # a folder may have moved since
-        place = given if given and Path(given, "config.json").is_file() else settings["model"]
+        place = given if given and is_model_folder(given) else settings["model"]
         revision = None if Path(place).is_dir() else settings.get("revision")
         source = Source(place, revision=revision, trust_remote_code=self.options.trust_remote_code)
         compressor = PromptCompressor(method, self._model(source))
         sources, texts = [], {budget: list[Row]() for budget in budgets if isinstance(method, Chunked)}
         for row in file.rows(saved[key] for key in keys):
             if not set(map(str, texts)) <= set(row["budgets"]):
+                if as_it_is:
+                    raise UsageError(f"{file.path} is from an earlier version of its method, and lacks this budget.")
                 row = with_texts(row, compressor, compressor.split(row["context"]), budgets)
             sources.append(source_fields(row))
             for budget, own in texts.items():
@@ -139,10 +131,13 @@ class CompressedData:
     ) -> Samples:
         name, pairs = method.shown_name(), list(zip(rows, texts, strict=True))
         cut = [(facts["file"], row | {"context": own.get("compressed_prompt", row["context"])}) for row, own in pairs]
+        label = method_string(method, budget)
+        if settings and superseded(settings["method"], method.describe()):
+            label += f"_v{settings['method']['method_version']}"
         compression = {
-            "compressor": self.folder.name.removesuffix(_SUFFIX),
+            "compressor": self.folder.name.removesuffix(SUFFIX),
             "method": name,
-            "label": method_string(method, budget),
+            "label": label,
             "budget": vars(budget) if budget else {},
             "parameters": [budget.size, budget.budget_policy, *method.name_parts()] if budget else [],
             "made_with": {

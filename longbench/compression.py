@@ -21,7 +21,8 @@ from kv_lm_eval.runs.files import Row, checked_folder, digest
 from kv_lm_eval.runs.processes import Processes
 from kv_lm_eval.runs.rows import read_rows
 from kv_lm_eval.suites.options import engine_choices, model_source
-from longbench.compressed_file import CompressedFile, short_name, source_fields, text_fields, with_texts
+from longbench.compressed_file import CompressedFile, source_fields, text_fields, with_texts
+from longbench.compressor_folders import folder_to_write
 from longbench.prompting import question_of
 from longbench.sources import Source, find_sources, first_rows
 from longbench.suite import Suite
@@ -84,6 +85,7 @@ class _Job:
         missing = [key for keys in self._missing().values() for key in keys]
         if isinstance(method, Chunked):
             self.facts |= {"checkpoint": model.checkpoint, "dtype": None if model.dtype == "auto" else model.dtype}
+            self.facts |= {"weights": model.weights_identity, "tokenizer": model.tokenizer_identity}
             self._saved_settings()
             if missing:
                 weights = method.weights(model)
@@ -200,7 +202,7 @@ def compress_files(suite: Suite, options: argparse.Namespace) -> None:
         if options.model is None:
             logger.info("No --model given, so %s uses %s.", method.shown_name(), method.default_model)
         model = model_of(options.model or method.default_model)
-        compressor = PromptCompressor(method, model, options.output_dir / f"{short_name(model.name)}_compressed")
+        compressor = PromptCompressor(method, model, folder_to_write(options.output_dir, model))
         jobs += [_Job(compressor, data, budgets) for data in every]
     for job in Processes.launched().share(
         jobs, lambda job: sum(len(row["context"]) for _, row in job.data.rows.values())

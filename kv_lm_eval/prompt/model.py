@@ -27,6 +27,7 @@ class CompressorModel:
     ) -> None:
         """All but `model` are the engine's options, for a model that is not loaded yet."""
         self.device, self.dtype, self._backend, self._fuse = device, dtype, backend, fuse
+        self._given = None if isinstance(model, Source | str | os.PathLike) else model
         if isinstance(model, Source | str | os.PathLike):
             self.source = Source.of(model)
         else:
@@ -48,9 +49,25 @@ class CompressorModel:
 
     @cached_property
     def checkpoint(self) -> str | None:
-        from kv_lm_eval.engine.fingerprint import checkpoint_identity
+        """Stands for the weights, the config and the options for loading them."""
+        from kv_lm_eval.engine.fingerprint import checkpoint_identity, loaded_checkpoint_identity
 
+        if self._given is not None:
+            return loaded_checkpoint_identity(self._given.model, self._given.tokenizer)
         return checkpoint_identity(self.source)
+
+    @cached_property
+    def weights_identity(self) -> str | None:
+        """Of the saved weights alone."""
+        from kv_lm_eval.engine.fingerprint import weights_identity
+
+        return weights_identity(self.source)
+
+    @cached_property
+    def tokenizer_identity(self) -> str:
+        from kv_lm_eval.engine.fingerprint import tokenizer_identity
+
+        return tokenizer_identity(self.tokenizer)["tokenizer"]
 
     @property
     def is_classifier(self) -> bool:

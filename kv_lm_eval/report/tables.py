@@ -143,7 +143,11 @@ def within_tolerance(summaries: Sequence[Summary], tolerance: float) -> Table:
     rows = []
     for summary in summaries:
         for family, experiments in summary.by_method().items():
-            row = {"model": summary.study.model, "method": family, "paras": spelled(summary.study.protocol)}
+            row: dict[str, Any] = {
+                "model": summary.study.model,
+                "method": family,
+                "paras": spelled(summary.study.protocol),
+            }
             row |= {"column": summary.columns.headline.name, "tolerance": tolerance}
             rows.append(row | _verdict(summary, experiments, tolerance))
     return Table(rows, _decimals(summaries))

@@ -3,20 +3,9 @@
 import hashlib
 import os
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 
-_REMEMBERED_FROM_BYTES = 2**20  # a smaller file can be rewritten within one tick of its timestamp
-
-
-def _sha256(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
-
-
-@lru_cache(maxsize=4096)
-def _remembered_sha256(file: Path, *stamp: int) -> str:
-    return _sha256(file)
+from kv_lm_eval.file_hashes import StampedFile
 
 
 def _contents(path: Path) -> str:
@@ -27,12 +16,7 @@ def _contents(path: Path) -> str:
             if inner.is_file() and not any(part.startswith((".", "__pycache__")) for part in name.parts):
                 listing.update(os.fsencode(name) + b"\0" + _contents(inner).encode())
         return listing.hexdigest()
-    if not path.is_file():
-        return ""
-    stat = path.stat()
-    if stat.st_size < _REMEMBERED_FROM_BYTES:
-        return _sha256(path)
-    return _remembered_sha256(path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    return StampedFile.of(path).sha256().hex() if path.is_file() else ""
 
 
 @dataclass(frozen=True)

@@ -104,7 +104,9 @@ def test_every_suite_equals_the_cpu(suite, dtype, model, simulate):
 
 
 @DTYPES
-def test_efficiency_measures_the_gpus_memory(dtype, model, simulate):
+def test_efficiency_measures_the_gpus_memory(dtype, model, simulate, monkeypatch):
+    monkeypatch.setattr("gc.collect", lambda: 0)  # it takes seconds in a process that has run many tests
+
     def run(folder):
         sizes = "--context_lengths", 64, "--max_new_tokens", 2, "--limit", 1
         engine = "--model", model, "--dtype", dtype, "--kernels", "pytorch"

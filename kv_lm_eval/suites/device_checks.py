@@ -80,7 +80,7 @@ class Trial:
                 for query in range(length, visible.shape[1]):
                     visible[:, query, _SINKS : max(0, query - _BUDGET + _SINKS)] = False
 
-        return hiding(model, between_sinks_and_window)
+        return hiding(model, len(self.engine.anatomy.layers), between_sinks_and_window)
 
     def scoring(self, settings: Sequence[str]) -> Finding:
         """The largest mean distance of a tail's log-probabilities."""

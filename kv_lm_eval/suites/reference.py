@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -25,9 +26,9 @@ def stock_logprobs(model: Any, context: Sequence[int], tail: Sequence[int]) -> l
 
 
 @contextmanager
-def hiding(model: Any, hide: Callable[[int, Tensor], None]) -> Iterator[None]:
+def hiding(model: Any, layers: int, hide: Callable[[int, Tensor], None]) -> Iterator[None]:
     """A dense run in which `hide(layer, visible)` clears parts of each causal mask, (KV heads, queries, keys)."""
-    layers: dict[Any, int] = {}  # numbered as they call
+    numbers = cycle(range(layers))  # by call, as some models run one module several times
 
     def attention(
         module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, scaling: float | None = None, **extras: Any
@@ -35,7 +36,7 @@ def hiding(model: Any, hide: Callable[[int, Tensor], None]) -> Iterator[None]:
         group, total = q.shape[1] // k.shape[1], q.shape[2]
         distance = torch.arange(total)[:, None] - torch.arange(total)
         visible = ((distance >= 0) & (distance < (extras.get("sliding_window") or total))).repeat(k.shape[1], 1, 1)
-        hide(layers.setdefault(module, len(layers)), visible)
+        hide(next(numbers), visible)
         logits = q.float() @ k.float().repeat_interleave(group, 1).mT * (scaling or q.shape[-1] ** -0.5)
         if cap := extras.get("softcap"):
             logits = cap * (logits / cap).tanh()
@@ -57,7 +58,7 @@ def hiding_evicted(model: Any, kept: Kept, length: int) -> AbstractContextManage
         for head, positions in enumerate(kept[layer]):
             visible[head, length:, sorted(set(range(length)) - set(positions))] = False
 
-    return hiding(model, evicted)
+    return hiding(model, len(kept), evicted)
 
 
 def masked_logprobs(model: Any, kept: Kept, context: Sequence[int], tail: Sequence[int]) -> list[float]:

@@ -86,3 +86,13 @@ main(["selftest"])
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.stdout == "started\n", result.stderr
+
+
+def test_a_job_that_the_model_cannot_take_is_no_failure(monkeypatch, capsys):
+    """Mistral-7B-v0.1 has only sliding layers, which rkv refuses."""
+    jobs = {"cpu-refused": Job([30], 2, ["rkv:budget=16"], 1), "cpu-job": Job([30], 2, ["dense"], 1)}
+    monkeypatch.setattr(selftest, "JOBS", jobs)
+    test = selftest.Selftest(torch.device("cpu"), "auto", False, SIZES)
+    test.time_jobs(tiny_model("mistral", sliding_window=64), torch.float32)
+    report = capsys.readouterr().out
+    assert "cannot cut sliding layers" in report and "cpu-job       1 of 1" in report and "A batch moves" in report

@@ -13,6 +13,7 @@ from transformers import AutoConfig
 
 from kv_lm_eval.engine import Engine
 from kv_lm_eval.engine.loading.models import chosen_device, load_model
+from kv_lm_eval.errors import UsageError
 from kv_lm_eval.source import Source
 from kv_lm_eval.suites.device_checks import CHECKS, FUSED_CHECKS, Check, Sizes, Trial, batch_effect
 from kv_lm_eval.suites.speed_jobs import JOBS, random_model, shape_of_7b, shape_of_135m
@@ -121,6 +122,11 @@ class Selftest:
             job = whole.first(whole.brief_prompts)
             if max(job.lengths) + job.new_tokens > (engine.anatomy.max_length or 2**31):
                 print(f"  {title:<14}too long for this model")
+                continue
+            try:
+                engine.resolve_settings(job.settings)
+            except UsageError as refusal:
+                print(f"  {title:<14}not for this model: {refusal}")
                 continue
             replace(job.first(1), new_tokens=10).seconds(engine)  # builds the kernels
             seconds, prompts = job.seconds(engine), len(job.lengths)

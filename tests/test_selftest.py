@@ -14,7 +14,7 @@ from kv_lm_eval.cli import main
 from kv_lm_eval.engine import streams
 from kv_lm_eval.engine.kernels import pytorch
 from kv_lm_eval.suites import device_checks, selftest
-from kv_lm_eval.suites.speed_jobs import Job
+from kv_lm_eval.suites.speed_jobs import Job, random_model
 
 SIZES = device_checks.Sizes(contexts=(90, 60), long_context=120, tail=9)
 NOT_NEEDED = "accelerate datasets jieba lm_eval loky matplotlib nltk openpyxl peft psutil pyarrow requests rouge"
@@ -96,3 +96,19 @@ def test_a_job_that_the_model_cannot_take_is_no_failure(monkeypatch, capsys):
     test.time_jobs(tiny_model("mistral", sliding_window=64), torch.float32)
     report = capsys.readouterr().out
     assert "cannot cut sliding layers" in report and "cpu-job       1 of 1" in report and "A batch moves" in report
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_timed_model_fits_a_small_card(dtype, monkeypatch):
+    weight_bytes = []
+
+    def measured(config, device, dtype):
+        weight_bytes.append(sum(weight.nbytes for weight in random_model(config, "meta", dtype).parameters()))
+        return tiny_model("llama")
+
+    monkeypatch.setattr(selftest, "random_model", measured)
+    monkeypatch.setattr(selftest, "JOBS", {})
+    monkeypatch.setattr(selftest, "batch_effect", lambda _: (0, 0))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (16e9, 16e9))
+    selftest.Selftest(torch.device("cuda"), "auto", False, SIZES).time_jobs(None, dtype)
+    assert 8e9 < weight_bytes[0] < 13e9

@@ -28,7 +28,7 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     # Sinks and experts. Every token takes all of them, so that rounding cannot change its route.
     "gpt_oss": {"head_dim": 64, "num_local_experts": 4, "num_experts_per_tok": 4, **_WINDOWED},
 }
-_LAYER_BYTES_OF_7B = 436 * 10**6
+_LAYER_WEIGHTS_OF_7B = 218 * 10**6
 
 
 def _version(package: str) -> str:
@@ -110,7 +110,8 @@ class Selftest:
         if model is not None:
             name = model.name_or_path
         elif on_gpu:
-            layers = min(32, int(0.7 * torch.cuda.mem_get_info(self.device)[0]) // _LAYER_BYTES_OF_7B)
+            room = int(0.7 * torch.cuda.mem_get_info(self.device)[0])
+            layers = min(32, room // (_LAYER_WEIGHTS_OF_7B * dtype.itemsize))
             model, name = random_model(shape_of_7b(layers), self.device, dtype), f"{layers} random layers of a 7B model"
         else:
             model, name = random_model(shape_of_135m(), self.device, dtype), "a random 135M model"

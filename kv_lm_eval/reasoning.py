@@ -47,6 +47,8 @@ _BARE_CLOSING = "assistantfinal"  # gpt-oss's, from a server that drops special 
 _OPENINGS = {text: each for each in FORMATS for text in (each.opening, each.reopening) if text}
 _CLOSINGS = (*(each.closing for each in FORMATS), _BARE_CLOSING)
 _MARKER = re.compile("|".join(re.escape(text) for text in (*_OPENINGS, *_CLOSINGS)))
+# A marker between quotes, or a quoted stretch of one line that starts and ends with markers, as in code.
+_QUOTATION = re.compile(rf"""(["'`])(?:{_MARKER.pattern})(?:[^"'`\n]*(?:{_MARKER.pattern}))?\1""")
 _TOKEN_NAME = re.compile(r"<[^<>]+>|\[[^][]+\]|◁[^◁▷]+▷")
 LONGEST_MARKER = max(len(text.encode()) for text in (*_OPENINGS, *_CLOSINGS))  # in bytes, and so at most in tokens
 
@@ -82,7 +84,12 @@ def _answer_parts(reply: str, opened: bool) -> list[slice] | None:
     parts: list[slice] = []
     start, inside = 0, opened
     opening = None  # where the reply itself opened the block that it is in
+    quotation_end = 0
     for marker in _MARKER.finditer(reply):
+        if not inside and marker.start() > start and (quotation := _QUOTATION.match(reply, marker.start() - 1)):
+            quotation_end = quotation.end()
+        if marker.start() < quotation_end:
+            continue
         if marker[0] in _OPENINGS:
             if not inside:
                 inside, opening = True, marker

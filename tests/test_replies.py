@@ -132,11 +132,29 @@ def test_a_check_decodes_only_the_newest_tokens():
         ("Paris <think>Rome</think>", "Paris "),
         (" analysis of the <think> tag", " analysis of the <think> tag"),
         (" <think>Rome", None),
+        ('"Rome"</think>Paris', "Paris"),
+        ('<think>So "</think>"Paris"', '"Paris"'),
         ("", ""),
     ],
 )
 def test_the_answer_in_a_reply(reply, answer):
     assert answer_of(reply) == answer
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        'answer = text.split("</think>")[-1]',
+        "text = re.sub(r'<think>.*?</think>', '', text)",
+        'START = "[THINK]"\nEND = "[/THINK]"',
+        "It writes `<think>`, and later `</think>`.",
+        'if "<|channel|>" in text:',
+    ],
+)
+def test_a_quoted_tag_is_text(code):
+    assert answer_of(code) == answer_of("<think>Rome</think>" + code) == code
+    for tokenizer in TOKENIZERS.values():
+        assert finished(tokenizer, "Q", code + "\n\nRome", 1, stop_strings=["\n\n"]).answer == code
 
 
 @pytest.fixture(scope="module")

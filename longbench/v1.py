@@ -75,7 +75,7 @@ class LongBench(Suite):
         "all_classes": list | str | None,  # so that a CSV cell becomes a list
     }
     prediction_folder = "pred"
-    prediction_schema: ClassVar[Schema] = {"pred": str, "answers": list[str | int]}
+    prediction_schema: ClassVar[Schema] = {"pred": str, "answers": list}  # with none, a row scores 0
 
     def official_samples(self, task: str) -> int | None:
         return {"multifieldqa_en": 150, "lcc": 500, "repobench-p": 500}.get(task, 200)
@@ -95,6 +95,8 @@ class LongBench(Suite):
             classes = checked_row(rows[-1][1], {"all_classes": list[str]}, rows[-1][0])["all_classes"]
         references: list[Reference] = []
         for where, row in rows:
+            if row["answers"]:
+                checked_row(row, {"answers": list[str | int]}, where)
             answers = [str(answer) for answer in row["answers"]]
             if TASKS[task].metric is metrics.retrieval and not all(map(metrics.paragraph_number, answers)):
                 raise UsageError(f"{where}: an answer should name a paragraph, as in 'Paragraph 7'.")
@@ -106,7 +108,8 @@ class LongBench(Suite):
         if TASKS[task].category == FEW_SHOT:
             output = output.lstrip("\n").split("\n")[0]
         extra = {metrics.classification: [reference["all_classes"]], metrics.code_similarity: [options["code_backend"]]}
-        return max(metric(output, answer, *extra.get(metric, [])) for answer in reference["answers"])
+        scores = [metric(output, answer, *extra.get(metric, [])) for answer in reference["answers"]]
+        return max(scores, default=0.0)
 
     def columns(self, references: Mapping[str, Sequence[Reference]]) -> Columns:
         tasks = {task: task_column(task, references[task]) for task in TASKS if task in references}

@@ -128,3 +128,14 @@ def test_infinitebenchs_results_folder_and_both_names_of_its_fields(tmp_path, sc
     write_rows(folder / "preds_code_debug_step_by_step.jsonl", [both])
     expected = {"yarn": (75, 3)}, {"results/yarn/preds_code_debug_step_by_step.jsonl"}
     assert score(evaluate, "infinitebench", "All") == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "folder", "benchmark"), [([], "pred", "longbench"), (["--e"], "pred_e", "longbench-e")]
+)
+def test_a_row_without_answers_scores_0_as_in_longbenchs_scorer(tmp_path, score, capsys, flags, folder, benchmark):
+    write_rows(tmp_path / folder / "llama/qasper.jsonl", [RIGHT, RIGHT | {"answers": []}])
+    assert score(evaluate, benchmark, "All", *flags) == ({"llama": (50, 2)}, set())
+    write_rows(tmp_path / folder / "llama/qasper.jsonl", [RIGHT | {"answers": [None]}])
+    assert run_command(evaluate, ["--data_dir", str(tmp_path), *flags]) == 2
+    assert "line 1: field 'answers' should be list[str | int]" in capsys.readouterr().err

@@ -179,3 +179,11 @@ def test_outdated_files_go_but_not_those_that_another_process_has_just_written(t
     publish(slow, shared="e")
     assert {path.parent.name: read_rows(path) for path in tmp_path.glob("pred/*/*")} == {"shared": ["e"], "new": ["d"]}
     assert not (tmp_path / "pred/old").exists()
+
+
+def test_scoring_leaves_no_old_score_beside_predictions_that_it_brings_up_to_date(sweep, finished, tmp_path):
+    kv_eval(*sweep, "--tasks", "lcc", "--limit", 1, "--output_dir", tmp_path)
+    shutil.copytree(finished / "kv-eval-store", tmp_path / "kv-eval-store", dirs_exist_ok=True)
+    score("--data_dir", tmp_path)
+    for name in ("lcc.jsonl", "hotpotqa.jsonl", "result.json"):
+        assert (tmp_path / "pred/tiny_dense" / name).read_text() == (finished / "pred/tiny_dense" / name).read_text()

@@ -36,6 +36,7 @@ class OutputFolder:
     def __init__(self, store: Store) -> None:
         self.store, self.path = store, store.folder.parent
         self.moved: dict[Path, Path] = {}  # where a file or folder went whose own place was taken
+        self.changed: set[Path] = set()  # the files that this process has written or removed
         # Only these can be outdated. A file that another process writes later may hold results that we lack.
         self.earlier_files = list(store["file"].values())
 
@@ -115,6 +116,7 @@ class Edition:
                 self._folder.claim(path, draft / wanted, self._group)
                 with replacing(present) as temporary:
                     shutil.copyfile(draft / wanted, temporary)
+                self._folder.changed.add(path)
 
     def finish(self) -> None:
         earlier = {Path(file["path"]) for file in self._folder.earlier_files if file["group"] == self._group}
@@ -137,5 +139,6 @@ class Edition:
     def _remove(self, path: Path) -> None:
         with suppress(OSError):  # at the first folder that is not empty
             (self._folder.path / path).unlink()
+            self._folder.changed.add(path)
             for parent in path.parents[:-1]:
                 (self._folder.path / parent).rmdir()

@@ -51,9 +51,15 @@ class Rescoring:
         remember(self.scorer.store, self.source, benchmarks, predictions, scoring)
         return report_store(self.scorer, self.output, self.options.tolerance)
 
+    def _was_rewritten(self, folder: PredictionFolder) -> bool:
+        """The store was ahead of the files that were read. It has since written its predictions, and their scores."""
+        output_dir = self.output.path.resolve()
+        places = {paths[0].parent.resolve() for paths in folder.files.values()}
+        return any(path.suffix == ".jsonl" and output_dir / path.parent in places for path in self.output.changed)
+
     def write_scores(self, summaries: Sequence[Summary], folders: Sequence[PredictionFolder]) -> list[Path]:
         """Writes the official score files of `folders`, and returns their paths."""
-        by_name = {(folder.benchmark.name, folder.name): folder for folder in folders}
+        by_name = {(each.benchmark.name, each.name): each for each in folders if not self._was_rewritten(each)}
         written = []
         for summary in summaries:
             for experiment in summary.study.experiments:

@@ -135,7 +135,10 @@ def evaluate(suites: Sequence[Suite], options: argparse.Namespace) -> None:
         if options.view:
             from longbench.views import VIEWS
 
-            VIEWS[options.view](summaries, folders, output_dir / "exp_pics")
+            with drafting() as draft:
+                VIEWS[options.view](summaries, folders, draft / "exp_pics")
+                for path in run.output.add(draft):
+                    print(path)
         elif not named and (name := _filter_name(options)):
             with run.output.edition(f"filter {name}") as edition, drafting() as draft:
                 write_reports(summaries, draft / "filtered" / name, options.tolerance)

@@ -63,7 +63,6 @@ def different_ratio(summaries: Sequence[Summary], _: object, folder: Path) -> No
                     }
                     draw_lines(each, summary, column, lines, baseline="original", bars=False)
                     each.set(xlabel="measured kept fraction", ylabel="score", xlim=(0, None))
-            print(path)
 
 
 def different_compressor(summaries: Sequence[Summary], _: object, folder: Path) -> None:
@@ -97,7 +96,6 @@ def different_compressor(summaries: Sequence[Summary], _: object, folder: Path) 
                     sizes, [f"{size / 1e9:.2g}B" if size >= 4e8 else f"{size / 1e6:.3g}M" for size in sizes]
                 )
                 panel.minorticks_off()
-        print(path)
 
 
 def predictions(summaries: Sequence[Summary], folders: Sequence[PredictionFolder], _: object) -> None:

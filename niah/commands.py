@@ -118,7 +118,7 @@ def inspect(parser: argparse.ArgumentParser) -> None:
             raise UsageError("A page shows one sample. Give one of --needles.")
         else:
             [task] = _tasks(session, [options.context_length], [options.depth_percent], trial + 1)
-        session.inspect(task, trial, options.output_file or options.output_dir / "inspect.html")
+        session.inspect(task, trial, Path("inspect.html"), options.output_file)
 
     add = parser.add_argument
     shared.add_sweep_options(parser, output_dir="results/inspect")

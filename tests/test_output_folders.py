@@ -187,3 +187,30 @@ def test_scoring_leaves_no_old_score_beside_predictions_that_it_brings_up_to_dat
     score("--data_dir", tmp_path)
     for name in ("lcc.jsonl", "hotpotqa.jsonl", "result.json"):
         assert (tmp_path / "pred/tiny_dense" / name).read_text() == (finished / "pred/tiny_dense" / name).read_text()
+
+
+@pytest.mark.parametrize(
+    "name", ["exp_pics/dif_ratio/chunk/dif_ratio_detailed.pdf", "inspect/lcc_0.html", "inspect.html", "delta_k.csv"]
+)
+def test_figures_and_pages_replace_only_their_own_earlier_files(name, sweep, folder, out, capsys):
+    write_rows(out / "xsum.jsonl", [{"document": "The tide came in. " * 9, "summary": ""}])
+    (out / "prompt.txt").write_text("The tide came in. " * 9)
+
+    def draw():
+        if name.startswith("exp_pics"):
+            score("--data_dir", out, "--view", "different_ratio")
+        elif name.startswith("inspect/"):
+            kv_eval(*sweep, "--tasks", "lcc", "--inspect", 0, "--output_dir", out)
+        elif name == "inspect.html":
+            kv_eval("inspect", "--model", folder, "--prompt_file", out / "prompt.txt", "--output_dir", out)
+        else:
+            kv_eval("delta-k", "--model", folder, "--data_dir", out, "--steps", 2, "--output_dir", out)
+
+    theirs = out / name
+    ours = theirs.with_stem(f"{theirs.stem}_2")
+    write_rows(theirs, ["theirs"])
+    draw()
+    assert read_rows(theirs) == ["theirs"] and ours.is_file() and f"{ours}\n" in capsys.readouterr().out
+    theirs.unlink()
+    draw()
+    assert theirs.is_file() and not ours.exists()

@@ -67,6 +67,13 @@ class OutputFolder:
         yield edition
         edition.finish()
 
+    def add(self, draft: Path) -> list[Path]:
+        """Copies a draft's files to their places, and returns those. Files of other names stay."""
+        paths = files_under(draft)
+        with self.edition(" ".join(path.as_posix() for path in paths)) as edition:
+            edition.add(draft)
+        return [self.place_of(path) for path in paths]
+
 
 @contextmanager
 def drafting() -> Iterator[Path]:

@@ -2,6 +2,8 @@
 
 import argparse
 import math
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,8 @@ from kv_lm_eval.report.plots import panels
 from kv_lm_eval.report.tables import Table
 from kv_lm_eval.report.text import as_csv, as_terminal
 from kv_lm_eval.runs.files import write_text
+from kv_lm_eval.runs.outputs import OutputFolder, drafting
+from kv_lm_eval.runs.store import Store
 from kv_lm_eval.suites.options import start_engine
 from kv_lm_eval.suites.summarize import DATASETS, dataset_rows, summary_prompt
 
@@ -64,10 +68,15 @@ def analyse(options: argparse.Namespace) -> None:
         for head in heads
     ]
     print(as_terminal(Table(rows)))
-    write_text(options.output_dir / "delta_k.csv", as_csv(Table(rows)))
-    with panels(options.output_dir / "delta_k.png", f"{engine.facts.name}: sum(q) while decoding", len(layers)) as axes:
-        for each, layer in zip(axes, layers, strict=True):
-            scale, sums = found[layer]
+    with drafting() as draft:
+        write_text(draft / "delta_k.csv", as_csv(Table(rows)))
+        _plot(draft / "delta_k.png", engine.facts.name, {layer: found[layer] for layer in layers}, heads)
+        print(*OutputFolder(Store(options.output_dir)).add(draft), sep="\n")
+
+
+def _plot(path: Path, model: str, by_layer: dict[int, tuple[float, np.ndarray]], heads: Sequence[int]) -> None:
+    with panels(path, f"{model}: sum(q) while decoding", len(by_layer)) as axes:
+        for each, (layer, (scale, sums)) in zip(axes, by_layer.items(), strict=True):
             for head in heads:
                 each.plot(sums[head], linewidth=1, label=f"head {head}" if len(heads) <= 12 else None)
             each.axhline(1 / scale, color="black", linestyle="--", label="delta_k = ln 2")

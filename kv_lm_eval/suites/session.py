@@ -18,6 +18,7 @@ from kv_lm_eval.report.tables import Table
 from kv_lm_eval.report.text import as_terminal
 from kv_lm_eval.runs.exports import open_folder
 from kv_lm_eval.runs.files import checked_folder, file_name
+from kv_lm_eval.runs.outputs import OutputFolder, drafting
 from kv_lm_eval.runs.predictions import FileBenchmark
 from kv_lm_eval.runs.processes import Processes
 from kv_lm_eval.runs.prompts import Task
@@ -165,12 +166,14 @@ class Session:
             logger.warning("Skipping %d lengths beyond the model's %d positions: %s.", len(beyond), limit, beyond)
         return lengths[: len(lengths) - len(beyond)]
 
-    def inspect(self, task: Task, index: int, path: Path) -> None:
+    def inspect(self, task: Task, index: int, name: Path, output_file: Path | None = None) -> None:
+        """Writes the page to `output_file`, or else to `name` in the output folder."""
         from kv_lm_eval.report.inspection import write_inspection
 
         if index >= len(task.prompts):
             raise UsageError(f"{task.name} has no sample {index}: it has {len(task.prompts)}.")
         if self.options.dry_run:
+            path = output_file or self.options.output_dir / name
             print(f"{path}: {len(task.prompts[index].tokens)} tokens, {len(self.settings)} settings")
             return
         prompt, engine = task.prompts[index], self.engine
@@ -178,16 +181,19 @@ class Session:
         [answers] = engine.generate([request], self.settings, **task.options, seed=self.options.seed)
         [kept] = engine.kept_positions([request], self.settings[1:], self.options.seed)
         title = f"{engine.model.name_or_path}: {task.name}, sample {index}"
-        layers = engine.anatomy.compressed
-        write_inspection(path, title, prompt, engine.tokenizer, list(map(str, self.settings)), answers, kept, layers)
-        print(path)
+        labels, layers = list(map(str, self.settings)), engine.anatomy.compressed
+        with drafting() as draft:
+            write_inspection(
+                output_file or draft / name, title, prompt, engine.tokenizer, labels, answers, kept, layers
+            )
+            print(output_file or OutputFolder(self.workspace.store).add(draft)[0])
 
     def run(self, protocol: "Protocol", tasks: Sequence[Task]) -> None:
         options = self.options
         self.settings = list(dict.fromkeys(self.engine.resolve_settings(self.settings)))
         if (index := getattr(options, "inspect", None)) is not None:
             for task in tasks:
-                self.inspect(task, index, options.output_dir / "inspect" / f"{file_name(task.name)}_{index}.html")
+                self.inspect(task, index, Path("inspect", f"{file_name(task.name)}_{index}.html"))
             return
         self._add(self.engine, self.workspace.identity, protocol, tasks)
 

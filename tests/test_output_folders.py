@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 from running import kv_eval, longbench_rows, quick_reports, read_rows, table, write_rows
+from tiny import tiny_model
 
 from kv_lm_eval.cli import run_command
 from kv_lm_eval.runs.outputs import OutputFolder, drafting
 from kv_lm_eval.runs.store import Store
+from kv_lm_eval.suites.contract import byte_tokenizer
 from longbench.commands import evaluate
 
 THEIRS = [{"pred": "red hat", "answers": ["red hat"]}, {"pred": "no", "answers": ["yes"]}]
@@ -214,3 +216,16 @@ def test_figures_and_pages_replace_only_their_own_earlier_files(name, sweep, fol
     theirs.unlink()
     draw()
     assert theirs.is_file() and not ours.exists()
+
+
+def test_scoring_joined_stores_gives_each_model_its_rows_once(sweep, out, tmp_path):
+    other = tmp_path / "other/tiny"
+    tiny_model("qwen2").save_pretrained(other)
+    byte_tokenizer().save_pretrained(other)
+    kv_eval(*sweep, "--model", other, "--tasks", "lcc", "--output_dir", joined := tmp_path / "joined")
+    shutil.copytree(out / "kv-eval-store", joined / "kv-eval-store", dirs_exist_ok=True)
+    reported = shutil.copytree(joined, tmp_path / "reported")
+    kv_eval("report", reported)
+    score("--data_dir", joined)
+    assert list(table(joined)) == list(table(reported)) and len(table(joined)) == 6
+    assert sorted(contents(joined / "pred").values()) == sorted(contents(reported / "pred").values())

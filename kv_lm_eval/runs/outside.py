@@ -63,13 +63,21 @@ def outside_studies(store: Store, own_studies: Sequence[Study]) -> list[Study]:
 def _is_among(study: Study, others: Sequence[Study]) -> bool:
     """Whether one of `others` holds every output of the study, as the store does for the files that it wrote."""
     for other in others:
-        if (other.benchmark.name, other.model, other.scoring) != (study.benchmark.name, study.model, study.scoring):
+        if (other.benchmark.name, other.scoring) != (study.benchmark.name, study.scoring):
+            continue
+        if not _same_model(study, other):
             continue
         if any(study.protocol.get(name) != other.protocol[name] for name in other.protocol.keys() - _MARKS):
             continue
         if all(any(_repeats(study, ours, other, theirs) for theirs in other.experiments) for ours in study.experiments):
             return True
     return False
+
+
+def _same_model(study: Study, other: Study) -> bool:
+    """Joining stores can rename a model after its files were written."""
+    ours, theirs = (each.provenance.get("model", {}).get("weights") for each in (study, other))
+    return study.model == other.model or (ours is not None and ours == theirs)
 
 
 def _repeats(study: Study, ours: Experiment, other: Study, theirs: Experiment) -> bool:

@@ -218,6 +218,14 @@ def test_figures_and_pages_replace_only_their_own_earlier_files(name, sweep, fol
     assert theirs.is_file() and not ours.exists()
 
 
+def test_scores_from_another_folder_never_lie_beside_this_ones_predictions(out, tmp_path):
+    ours = contents(out / "pred")
+    write_rows(tmp_path / "elsewhere/pred/tiny_dense/qasper.jsonl", THEIRS)
+    score("--data_dir", tmp_path / "elsewhere", "--output_dir", out)
+    assert contents(out / "pred") == ours
+    assert json.loads((out / "scores/pred/tiny_dense/result.json").read_text()) == {"qasper": 50}
+
+
 def test_scoring_joined_stores_gives_each_model_its_rows_once(sweep, out, tmp_path):
     other = tmp_path / "other/tiny"
     tiny_model("qwen2").save_pretrained(other)

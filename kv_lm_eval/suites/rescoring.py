@@ -11,7 +11,7 @@ from kv_lm_eval.report import print_tables, report_store, write_table_json
 from kv_lm_eval.runs.exports import open_folder
 from kv_lm_eval.runs.outputs import drafting, files_under
 from kv_lm_eval.runs.outside import remember
-from kv_lm_eval.runs.prediction_folders import PredictionFolder, Predictions
+from kv_lm_eval.runs.prediction_folders import PredictionFolder, Predictions, row_files
 from kv_lm_eval.runs.scoring import Scorer
 from kv_lm_eval.runs.statistics import Summary, summarise
 from kv_lm_eval.runs.store import Store
@@ -57,6 +57,14 @@ class Rescoring:
         places = {paths[0].parent.resolve() for paths in folder.files.values()}
         return any(path.suffix == ".jsonl" and output_dir / path.parent in places for path in self.output.changed)
 
+    def _places(self, folder: PredictionFolder) -> dict[str, Path]:
+        """Scores never go beside other predictions than their own."""
+        places = folder.places(self.root)
+        is_elsewhere = self.root.resolve() != self.output.path.resolve()
+        if is_elsewhere and any(row_files(self.output.path / path.parent) for path in places.values()):
+            return {task: "scores" / path for task, path in places.items()}
+        return places
+
     def write_scores(self, summaries: Sequence[Summary], folders: Sequence[PredictionFolder]) -> list[Path]:
         """Writes the official score files of `folders`, and returns their paths."""
         by_name = {(each.benchmark.name, each.name): each for each in folders if not self._was_rewritten(each)}
@@ -65,7 +73,7 @@ class Rescoring:
             for experiment in summary.study.experiments:
                 if folder := by_name.get((summary.study.benchmark.name, experiment.name)):
                     scored = {task for task, _ in experiment.outcomes}
-                    places = {task: path for task, path in folder.places(self.root).items() if task in scored}
+                    places = {task: path for task, path in self._places(folder).items() if task in scored}
                     group = f"scores of {folder.benchmark.name} {folder.name} in {self.source}"
                     with self.output.edition(group) as edition, drafting() as draft:
                         files = {task: draft / path for task, path in places.items()}

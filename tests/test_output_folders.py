@@ -3,12 +3,14 @@
 import json
 import shutil
 from pathlib import Path
+from threading import Thread
 
 import pytest
 from running import kv_eval, longbench_rows, quick_reports, read_rows, table, write_rows
 from tiny import tiny_model
 
 from kv_lm_eval.cli import run_command
+from kv_lm_eval.report import publish
 from kv_lm_eval.runs.outputs import OutputFolder, drafting
 from kv_lm_eval.runs.store import Store
 from kv_lm_eval.suites.contract import byte_tokenizer
@@ -237,3 +239,22 @@ def test_scoring_joined_stores_gives_each_model_its_rows_once(sweep, out, tmp_pa
     score("--data_dir", joined)
     assert list(table(joined)) == list(table(reported)) and len(table(joined)) == 6
     assert sorted(contents(joined / "pred").values()) == sorted(contents(reported / "pred").values())
+
+
+def test_a_slow_report_does_not_replace_a_later_one(sweep, out, tmp_path, monkeypatch):
+    kv_eval(*sweep, "--methods", "tova", "--output_dir", tmp_path / "later")
+    write_reports = publish.write_reports
+    later = Thread(target=kv_eval, args=("report", out))
+
+    def overtaken(*arguments):
+        """The store has been read. Now another run adds its results, and reports."""
+        monkeypatch.setattr(publish, "write_reports", write_reports)
+        shutil.copytree(tmp_path / "later/kv-eval-store", out / "kv-eval-store", dirs_exist_ok=True)
+        later.start()
+        later.join(timeout=2)
+        write_reports(*arguments)
+
+    monkeypatch.setattr(publish, "write_reports", overtaken)
+    kv_eval("report", out)
+    later.join()
+    assert "tiny_tova_r4" in table(out)

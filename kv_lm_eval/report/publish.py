@@ -22,6 +22,14 @@ _TEXT_FORMATS = {"csv": text.as_csv, "md": text.as_markdown, "tex": text.as_late
 @in_bulk()
 def report_store(scorer: Scorer, folder: OutputFolder, tolerance: float, workbook: bool = False) -> list[Summary]:
     """Writes the official files and the reports of all that the store holds."""
+    from filelock import FileLock
+
+    # Runs take turns, so that the last to write has also read the store last.
+    with FileLock(scorer.store.folder / ".reports.lock"):
+        return _report_store(scorer, folder, tolerance, workbook)
+
+
+def _report_store(scorer: Scorer, folder: OutputFolder, tolerance: float, workbook: bool) -> list[Summary]:
     studies = load_studies(scorer.store)
     scorer.score(studies)
     summaries = export_all([summarise(study) for study in studies], folder)

@@ -55,7 +55,9 @@ def test_two_processes_give_ones_table_and_another_count_finishes_after_a_kill(s
     for benchmark in ("longbench", "zeroshot"):
         assert table(tmp_path / "two", benchmark) == table(tmp_path / "one", benchmark)
     for kind, total in {"result": 3 * 6 * 2 + 9 * 2, "response": 9 * 2 * 2}.items():
-        files = [sum(row["kind"] == kind for row in read_rows(path)) for path in tmp_path.glob("two/kv-eval-store/*")]
+        files = [
+            sum(row["kind"] == kind for row in read_rows(path)) for path in tmp_path.glob("two/kv-eval-store/*.jsonl")
+        ]
         assert sum(files) == total and len(files) == 2 and min(files) >= total // 4
 
     killed = tmp_path / "killed"

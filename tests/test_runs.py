@@ -74,7 +74,7 @@ def test_a_killed_run_resumes_to_the_same_table(sweep, tmp_path):
 
 def test_a_store_cut_anywhere_resumes_to_the_same_table(sweep, tmp_path):
     kv_eval(*sweep, "--limit", 2)
-    expected, [path] = table(tmp_path / "out"), (tmp_path / "out").glob("kv-eval-store/*")
+    expected, [path] = table(tmp_path / "out"), (tmp_path / "out").glob("kv-eval-store/*.jsonl")
     content = path.read_bytes()
     for share in (0.02, 0.25, 0.6, 0.97):
         shutil.rmtree(tmp_path / "out")

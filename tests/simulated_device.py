@@ -305,6 +305,12 @@ class _Functions(TorchFunctionMode):
             return self.moved(args[0], HOST)
         if name == "cuda":
             return self.moved(args[0], gpu.named(args[1] if args[1:] else kwargs.get("device", 0)))
+        if name == "histc" and home:  # only CUDA counts integers
+            args = [args[0].float(), *args[1:]]
+            with gpu.setting(ambient=home, target=None):
+                return func(*args, **kwargs).int()
+        if type(kwargs.get("device")) is int:
+            kwargs["device"] = gpu.named(kwargs["device"])
         if name == "to" or (name == "device" and len(args) == 1):
             args = [gpu.named(argument) if type(argument) is int else argument for argument in args]
         if name in ("to", "type_as"):

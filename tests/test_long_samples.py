@@ -1,13 +1,21 @@
 """A sample that outgrows LongRoPE's switch goes on, and one that cannot run blocks no other."""
 
+from array import array
+
 import pytest
 import torch
+from lm_eval.tasks import TaskManager
+from running import read_rows, table, write_letters_task, write_rows
 from tiny import tiny_model
 
-from kv_lm_eval import Engine, Request
+from kv_lm_eval import Engine, Request, Setting
+from kv_lm_eval.cli import main
 from kv_lm_eval.errors import TooLargeError
+from kv_lm_eval.runs.prompts import Prompt
+from kv_lm_eval.suites import evaluator
 from kv_lm_eval.suites.contract import byte_tokenizer, close, tokens
 from kv_lm_eval.suites.reference import hiding_evicted
+from kv_lm_eval.suites.summarize import time_alone
 
 SWITCH = 32
 ENDLESS = {"max_new_tokens": 20, "eos_token_id": []}
@@ -69,3 +77,37 @@ def test_a_sample_too_long_to_replay_blocks_no_other_result():
     for (index, column), score in heard.items():
         [[alone]] = engine.score([requests[index]], [settings[column]])
         close(score.token_logprobs, alone.token_logprobs)
+
+
+@pytest.fixture
+def short_model(tmp_path):
+    tiny_model("llama", max_position_embeddings=256).save_pretrained(tmp_path / "short")
+    byte_tokenizer().save_pretrained(tmp_path / "short")
+    return tmp_path / "short"
+
+
+def samples_by_method(folder, benchmark, column):
+    rows = table(folder, benchmark)
+    return {name.split("_")[1]: row[column]["samples"] for name, row in rows.items()}
+
+
+def test_a_long_document_blocks_only_its_own_task_and_setting(short_model, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(evaluator, "TaskManager", lambda **options: TaskManager(include_defaults=False, **options))
+    tasks = write_letters_task(tmp_path)
+    [short] = read_rows(tasks / "letters.yaml")
+    write_rows(tasks / "long.yaml", [short | {"task": "long", "description": "the tide " * 14}])
+    arguments = ["--model", short_model, "--tasks", "long,letters", "--include_path", tasks, "--limit", 2]
+    assert main(["zeroshot", *map(str, arguments), "--methods", "kvzip,snapkv", "--output_dir", str(tmp_path)]) == 1
+    assert "long cannot be scored under kvzip" in capsys.readouterr().err
+    assert samples_by_method(tmp_path, "zeroshot", "long") == {"dense": 2, "kvzip": 0, "snapkv": 2}
+    assert samples_by_method(tmp_path, "zeroshot", "letters") == {"dense": 2, "kvzip": 2, "snapkv": 2}
+
+
+def test_a_long_sample_blocks_no_other_timing(short_model):
+    prompts = [Prompt(array("I", tokens(length)), length) for length in (200, 30)]
+    settings, timed = [Setting.parse(f"{name}:ratio=2") for name in ("kvzip", "snapkv")], []
+    with pytest.raises(TooLargeError, match="request 0"):
+        time_alone(
+            Engine(short_model), prompts, settings, lambda *got: timed.append(got[:2]), hardware={}, max_new_tokens=2
+        )
+    assert timed == [(1, 0), (0, 1), (1, 1)]

@@ -21,7 +21,7 @@ ENDLESS = {"max_new_tokens": 8, "eos_token_id": []}
 
 
 def model_on(device, dtype=torch.float32, name="llama", layers=2):
-    extra = {"layer_types": None} if name in ("gemma2", "gpt_oss") else {}
+    extra = {"layer_types": None} if name == "gemma2" else {}
     return tiny_model(name, num_hidden_layers=layers, **extra).to(device, dtype)
 
 
@@ -76,6 +76,7 @@ def test_every_method_equals_the_cpu(name, dtype, simulate, tmp_path):
         ("llama", torch.float32, ["adakv:budget=24", "simcalkv:budget=24:bias=logit"]),
         ("llama", torch.bfloat16, ["dense", "snapkv:budget=24"]),
         ("gemma2", torch.float32, ["h2o:budget=24"]),
+        ("mixtral", torch.bfloat16, ["streaming:budget=24"]),
     ],
 )
 def test_triton_and_graphs_equal_the_cpu(name, dtype, settings, simulate):

@@ -1,6 +1,7 @@
 """Runs lm-eval's evaluator once per setting, on answers that one sweep of the engine stored for all settings."""
 
 import json
+import logging
 import random
 import re
 from array import array
@@ -18,7 +19,7 @@ from lm_eval.tasks import TaskManager
 from tqdm import tqdm
 
 from kv_lm_eval.engine import CacheSize, Engine, Generation, Score
-from kv_lm_eval.errors import IncompleteError, UnfitDocumentsError, UsageError, unknown_name
+from kv_lm_eval.errors import UnfitDocumentsError, UsageError, unknown_name
 from kv_lm_eval.harness.model import KVCompressedLM, Pending, run_pending
 from kv_lm_eval.methods import Setting
 from kv_lm_eval.reasoning import RULES
@@ -32,6 +33,7 @@ from kv_lm_eval.suites.task_code import task_code_digests
 from kv_lm_eval.suites.zeroshot import AGGREGATES, RULER_MEAN
 
 _LM_EVAL_SEED = 1234  # its default for NumPy, torch and few-shot draws
+logger = logging.getLogger(__name__)
 
 
 class _StoredLM(KVCompressedLM):
@@ -92,7 +94,9 @@ class _StoredLM(KVCompressedLM):
         processes.wait()
         store.refresh()
         if any(f"{key}-{names[self.setting]}" not in stored for key in keys):
-            raise unfit or IncompleteError(f"Another process failed, or does not share the folder {store.folder}.")
+            raise unfit or UnfitDocumentsError(  # all processes must go on alike
+                f"Another process could not run a document, or does not share the folder {store.folder}."
+            )
         results = []
         for index, (key, each) in enumerate(zip(keys, pending, strict=True)):
             record = stored[f"{key}-{names[self.setting]}"].copy()
@@ -237,33 +241,38 @@ class Evaluator:
         self, engine: Engine, prompts: Sequence[Prompt], settings: Sequence[Setting], keep: Keep, seed: int
     ) -> None:
         places = {(prompt.reference["task"], prompt.reference["document"]): at for at, prompt in enumerate(prompts)}
-        tasks = {name: self.loaded[name] for name, _ in places}
-        chat = self.options.apply_chat_template
+        names = list(dict.fromkeys(name for name, _ in places))
         for column, setting in enumerate(settings):
-            self._seed()
-            self.model.setting = setting
-            self.model.sizes.clear()
-            self.model.versions.clear()
-            loaded = {"tasks": tasks, "groups": {}, "group_map": {}}
-            results = evaluate(
-                self.model,
-                loaded,
-                self.options.limit,
-                bootstrap_iters=0,
-                apply_chat_template=chat,
-                fewshot_as_multiturn=chat,
-            )
-            for name in tasks if Processes.launched().leads else ():
-                for document, output in self._outputs(name, results):
+            for name, results in self._scorable(setting, names):
+                for document, output in self._outputs(name, results) if Processes.launched().leads else ():
                     if (name, document) in places:
-                        sizes = [vars(size) for size in self.model.sizes[name, document]]
-                        cache = (
-                            {field: sum(size[field] for size in sizes) / len(sizes) for field in sizes[0]}
-                            if sizes
-                            else None
-                        )
-                        versions = sorted(self.model.versions[name, document])
-                        keep(places[name, document], column, {"output": output, "cache": cache, "versions": versions})
+                        keep(places[name, document], column, {"output": output, **self._measured(name, document)})
+
+    def _scorable(self, setting: Setting, names: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Each task with lm-eval's results. One with a document that cannot run is left out, and blocks no other."""
+        self._seed()
+        self.model.setting = setting
+        self.model.sizes.clear()
+        self.model.versions.clear()
+        loaded = {"tasks": {name: self.loaded[name] for name in names}, "groups": {}, "group_map": {}}
+        chat = dict.fromkeys(("apply_chat_template", "fewshot_as_multiturn"), self.options.apply_chat_template)
+        try:
+            results = evaluate(self.model, loaded, self.options.limit, bootstrap_iters=0, **chat)
+        except UnfitDocumentsError as error:
+            if len(names) == 1:
+                logger.error("%s cannot be scored under %s. %s", names[0], setting, error)
+                return
+        else:
+            yield from ((name, results) for name in names)
+            return
+        for name in names:  # the answers so far are stored
+            yield from self._scorable(setting, [name])
+
+    def _measured(self, name: str, document: int) -> dict[str, Any]:
+        """A document's cache, as the mean over its requests, and the versions that answered them."""
+        sizes = [vars(size) for size in self.model.sizes[name, document]]
+        cache = {field: sum(size[field] for size in sizes) / len(sizes) for field in sizes[0]} if sizes else None
+        return {"cache": cache, "versions": sorted(self.model.versions[name, document])}
 
     def _outputs(self, name: str, results: dict[str, Any]) -> Iterator[tuple[int, dict[str, Any]]]:
         samples: dict[int, dict[str, Any]] = defaultdict(dict)

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kv_lm_eval.errors import UsageError
+from kv_lm_eval.errors import TooLargeError, UsageError
 from kv_lm_eval.runs.benchmark import Benchmark, Column, Columns, Protocol, Reference, Scale, task_column
 from kv_lm_eval.runs.comparison import Comparison
 from kv_lm_eval.runs.downloads import hub_rows, longbench_file
@@ -91,13 +91,24 @@ def time_alone(
     **options: Any,
 ) -> None:
     """A sweep's forks share their work, so a setting's speed needs a run of its own. A simulated one has none."""
+    unfit: dict[int, int] = {}
+    kind = TooLargeError
     for column, setting in enumerate(settings):
-        engine.generate([prompts[0].request()], [setting], max_new_tokens=2)  # warm-up
+        warm = False
         for index, prompt in enumerate(prompts):
-            start = time.perf_counter()
-            [[answer]] = engine.generate([prompt.request()], [setting], **options)
+            try:
+                if not warm:
+                    engine.generate([prompt.request()], [setting], max_new_tokens=2)
+                    warm = True
+                start = time.perf_counter()
+                [[answer]] = engine.generate([prompt.request()], [setting], **options)
+            except TooLargeError as error:  # the others are timed first
+                unfit[index], kind = len(prompt.tokens), type(error)
+                continue
             seconds = math.nan if setting.recoder else time.perf_counter() - start
             keep(index, column, {"output": [seconds, len(answer.tokens)], "cache": vars(answer.cache)})
+    if unfit:
+        raise kind(unfit)
 
 
 def _number(place: int, scale: float = 100) -> Any:

@@ -14,7 +14,7 @@ from kv_lm_eval.engine.kernels import triton_kernels as kernels
 from kv_lm_eval.engine.kernels.interface import AttentionRule, Backend, Layout, Reader
 
 _BUSY_PROGRAMS = 512  # about four per multiprocessor of a large GPU
-_MERGED_ROWS = 4
+_MERGED_ROWS = 16
 _KEYS_PER_PART = 1024  # of attention statistics; a multiple of every block size
 _NO_RUNS: Any = [None] * 6
 _PART_LENGTHS = (256, 2048)  # shorter parts cost more to merge than to read; longer ones finish after all the rest

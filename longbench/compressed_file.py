@@ -21,6 +21,7 @@ from longbench.suite import Suite
 
 FORMAT = 1
 _SETTINGS = {"format": int, "model": str, "method": dict, "rows": list, "limited": bool}
+_UNCOMPARABLE_SOURCE_LENGTH = 8  # of the hash that release 0.2.0 gave a user's code, which left out its imports
 _SOURCE, _CHECKSUM = b', "source": ', b', "checksum": '
 _OURS = ("method", "compressed_prompt", "actual_ratio", "more_budgets", "original_tokens", "scores", "processing_time")
 
@@ -31,11 +32,14 @@ def method_string(method: PromptMethod, budget: PromptBudget | None) -> str:
 
 
 def superseded(saved: Row, current: Row) -> bool:
-    """Whether `saved` describes an earlier version of the same built-in method, with the same parameters."""
+    """Whether `saved` describes an earlier version of the same method, with the same parameters."""
     current = json.loads(json.dumps(current))
-    shared = (saved.keys() & current.keys()) - {"method_version"}
-    same = not current["source"] and all(saved[name] == current[name] for name in shared)
-    return same and saved["method_version"] < current["method_version"]
+    shared = (saved.keys() & current.keys()) - {"method_version", "source"}
+    if any(saved[name] != current[name] for name in shared):
+        return False
+    if saved.get("source") or current["source"]:  # a user's method
+        return len(saved.get("source") or "") == _UNCOMPARABLE_SOURCE_LENGTH
+    return saved["method_version"] < current["method_version"]
 
 
 def source_fields(row: Row) -> Row:
@@ -102,10 +106,9 @@ class CompressedFile:
         if saved["format"] > FORMAT:
             raise UsageError(f"{where} has format {saved['format']}, and this release reads up to {FORMAT}.")
         if "method" in expected and superseded(saved["method"], expected["method"]):
-            old, new = saved["method"], expected["method"]
+            made_by = "version {method_version} of {method}".format(**saved["method"])
             raise UsageError(
-                f"{self.path} was made by version {old['method_version']} of {old['method']}, which is now at version "
-                f"{new['method_version']}. pred.py still reads it. {remedy}"
+                f"{self.path} was made by {made_by}, in an earlier release. pred.py still reads it. {remedy}"
             )
         for name, value in json.loads(json.dumps(expected)).items():
             if None not in (value, saved.get(name)) and value != saved[name]:

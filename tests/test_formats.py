@@ -8,17 +8,18 @@ tensor of an lst checkpoint repeats the start of a trained one, so that its 8 MB
 import json
 import lzma
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from running import kv_eval, read_rows, table
+from running import kv_eval, longbench_rows, read_rows, table, write_rows
 from transformers import AutoModelForCausalLM
 
 from kv_lm_eval import Engine, Request
 from kv_lm_eval.cli import run_command
 from kv_lm_eval.errors import UsageError
 from kv_lm_eval.methods import Setting
-from kv_lm_eval.prompt import CompressorFactory, PromptBudget
+from kv_lm_eval.prompt import CompressorFactory, PromptBudget, Scorer
 from kv_lm_eval.suites.contract import byte_tokenizer
 from longbench import commands
 from longbench.compressed_file import CompressedFile
@@ -67,6 +68,28 @@ def test_an_earlier_llmlinguas_texts_are_read_and_never_taken_for_todays(folder,
     capsys.readouterr()
     assert run_command(commands.evaluate, [f"--data_dir={out}"]) == 0
     assert "llmlingua" in capsys.readouterr().out
+
+
+@dataclass(frozen=True, kw_only=True)
+class HighestId(Scorer):
+    def score(self, model, chunks):
+        return [chunk.ids for chunk in chunks]
+
+
+def test_a_users_compressors_files_of_0_2_0_are_read_as_they_are(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(CompressorFactory, "_registered", {})
+    CompressorFactory.register("highest", HighestId)
+    write_rows(tmp_path / "hotpotqa.jsonl", longbench_rows(1))
+    options = [f"--model={folder}", f"--output_dir={tmp_path}", "--method=highest", "--target_token=20"]
+    compress = [*options, f"--data_dir={tmp_path}", "--tasks=hotpotqa"]
+    assert run_command(commands.compress, compress) == 0
+    [path] = tmp_path.glob("*_compressed/longbench/*.json")
+    settings = json.loads(path.read_text())
+    settings["method"]["source"] = "0123abcd"  # as short as that release's
+    path.write_text(json.dumps(settings))
+    assert run_command(commands.compress, compress) == 2
+    assert run_command(commands.predict, [*options, "--max_new_tokens=2"]) == 0
+    assert list(tmp_path.glob("*_pred/*_v1_*/result/hotpotqa.jsonl"))
 
 
 def unpacked(name, path):

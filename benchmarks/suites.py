@@ -19,6 +19,7 @@ from kv_lm_eval import Engine, Request
 from kv_lm_eval.cli import main as kv_eval
 from kv_lm_eval.engine import CacheSize
 from kv_lm_eval.methods import Setting
+from kv_lm_eval.reasoning import RULES
 from kv_lm_eval.runs.files import digest
 from kv_lm_eval.runs.scoring import sample_key
 from kv_lm_eval.runs.store import Store
@@ -86,7 +87,7 @@ def _made_up_store(folder: Path, samples: int, settings: int) -> None:
             {"request": key, "reference": reference, "truncated": False, "thinking": False}
             for key, reference in zip(keys, references, strict=True)
         ]
-        plan = {"study": study | {"scoring": scoring}, "task": task, "run": "", "created": 0, "source": {}}
+        plan = {"study": study | {"scoring": scoring}, "task": task, "run": "", "created": 0, "source": {}, **RULES}
         stores[0].put("plan", task, plan | {"options": {}, "versions": {}, "settings": records, "samples": rows})
         for at, (key, reference) in enumerate(zip(keys, references, strict=True)):
             store, sample = stores[at % 8], sample_key(LONGBENCH, task, reference, scoring)

@@ -217,9 +217,11 @@ def test_only_dense_runs_a_model_that_the_engine_refuses():
     assert ours.get_model_info()["kv_compression"]["runner"] == "hf"
 
 
-def test_dense_generates_across_the_longrope_switch_as_hf_does():
+def test_dense_generates_across_the_longrope_switch_as_hf_does(monkeypatch):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
     model = tiny_model("phi3", original_max_position_embeddings=90, rope_parameters=rope)
+    generate = model.generate  # with a cache, that of transformers 5.17 goes wrong at the switch
+    monkeypatch.setattr(model, "generate", lambda **options: generate(**options | {"use_cache": False}))
     stock = ask(HFLM(model, tokenizer=byte_tokenizer()), "generate_until", PROMPTS)
     assert ask(wrapped(model, method="dense"), "generate_until", PROMPTS) == stock
 
